@@ -1,0 +1,1 @@
+"""Isopter's FHIR profiles, extensions and code systems."""

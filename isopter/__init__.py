@@ -1,0 +1,1 @@
+"""Isopter's public Python API."""

@@ -1,0 +1,1 @@
+"""From an eye's history to its assessment."""

@@ -1,0 +1,1 @@
+"""Exams, grids, norms and classical analysis, in numpy alone."""
