@@ -1,0 +1,104 @@
+"""What readers make of a message, and what people decide: immutable facts about one patient.
+
+A patient's chart is a pure function of their set of facts, so neither the order of arrival nor a
+duplicate can change it. Facts are stored as they are declared here: renaming a field needs a migration.
+"""
+
+from datetime import UTC, date, datetime
+from enum import StrEnum
+
+from msgspec import Struct
+
+from gateway.findings import Findings
+from gateway.identity import PatientId, Person
+from ml.clinical.exams import Exam, Eye, Surgery
+from ml.results import FlagCode
+
+UNDATED = datetime.min.replace(tzinfo=UTC)
+
+
+class _Fact(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=str.lower):
+    patient: PatientId  # as sent, even if that number has since been merged away
+    at: datetime = UNDATED  # when the sender wrote the message, or the person decided; has an offset
+    person: Person | None = None
+
+
+class Demographics(_Fact):
+    """An update to the patient's details, and nothing else. It outranks the details sent with exams."""
+
+
+class Status(StrEnum):
+    PRELIMINARY = "preliminary"
+    FINAL = "final"
+    CORRECTED = "corrected"
+    WITHDRAWN = "withdrawn"  # deleted, cancelled, or filed under the wrong patient
+
+
+class Report(_Fact):
+    """One version of one eye's exam. It has `exam` or `patch`, never both."""
+
+    key: str  # the sender's name for the exam, with its namespace: "PERIMETER|VF8841"
+    status: Status = Status.FINAL
+    # A whole exam, which replaces earlier versions.
+    exam: Exam | None = None
+    # Laid over the earlier version, since an HL7 correction may hold only what changed. Empty and FINAL,
+    # it makes a preliminary exam final. In a withdrawal, it holds what is known of the eye and date.
+    patch: Findings | None = None
+    reported: datetime | None = None  # when the result was issued or changed; has an offset
+    # True where a key can only ever name one exam, as a FHIR id or DICOM UID does. An HL7 order number
+    # may cover both eyes or several visits, so there the eye and date tell exams apart.
+    exact_key: bool = False
+    source: str | None = None  # "Observation/123" on the hospital's FHIR server, if it came from there
+
+
+class Unread(_Fact):
+    """An eye exam arrived but could not be read. A readable report of the same exam clears it."""
+
+    key: str = ""
+    eye: Eye | None = None
+    day: date | None = None
+
+
+class Merge(_Fact):
+    """`patient` is retired in favour of `into`."""
+
+    into: PatientId
+
+
+class Procedure(_Fact):
+    key: str
+    surgery: Surgery
+    withdrawn: bool = False
+
+
+class Decision(_Fact):
+    """A person's choice. The latest about a subject holds, so undoing one is another decision."""
+
+    by: str
+    note: str = ""
+    undone: bool = False
+
+
+class Exclusion(Decision):
+    exam: str  # Exam.id
+
+
+class Baseline(Decision):
+    eye: Eye
+    day: date
+
+
+class Review(Decision):
+    eye: Eye
+    agrees: bool
+    flags: frozenset[FlagCode]  # the picture that was reviewed; a new flag opens the review again
+    md: float | None = None
+
+
+class Unmerge(Decision):
+    """Cancels every merge of `patient` into `into`."""
+
+    into: PatientId
+
+
+Fact = Demographics | Report | Unread | Merge | Procedure | Exclusion | Baseline | Review | Unmerge

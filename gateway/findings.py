@@ -1,0 +1,227 @@
+"""What a source says about one exam, gathered piece by piece and then checked whole.
+
+Every reader fills a Findings, so every format meets the same rules about eyes, grids and values.
+"""
+
+from collections.abc import Sequence
+from datetime import date, datetime, timedelta
+from enum import StrEnum
+from functools import lru_cache
+
+from msgspec import Struct
+
+from ml.clinical.exams import (
+    MEASURES,
+    NOT_SEEN,
+    SENSITIVITY,
+    TOTAL_DEVIATION,
+    Exam,
+    Eye,
+    Kind,
+    Points,
+    Strategy,
+)
+from ml.clinical.grids import GRIDS, Pattern
+from ml.errors import IsopterError
+
+TestedPlace = tuple[float, float]
+EARLIEST_EXAM = date(1970, 1, 1)
+# Octopus G places differ by up to two degrees between printouts; the Humphrey grids are exact.
+_TOLERANCE = {Pattern.G1: 2.0}
+
+
+class Unreadable(IsopterError):
+    """An exam cannot be taken as sent. The reader adds where."""
+
+
+class Layer(StrEnum):
+    SENSITIVITY = "sensitivity"
+    TOTAL_DEVIATION = "total_deviation"
+
+
+def reading_order(pattern: Pattern, eye: Eye) -> tuple[TestedPlace, ...]:
+    """The places as tested, in the order of that eye's printout: rows from the top, each from the left."""
+    return tuple(sorted(as_tested(pattern, eye), key=lambda place: (-place[1], place[0])))
+
+
+def as_tested(pattern: Pattern, eye: Eye) -> tuple[TestedPlace, ...]:
+    """Where that eye saw each place of the grid, in the grid's order."""
+    return GRIDS[pattern] if eye is Eye.OD else tuple((-x, y) for x, y in GRIDS[pattern])
+
+
+class Findings(Struct, omit_defaults=True):
+    eye: Eye | None = None
+    day: date | None = None
+    time: datetime | None = None
+    pattern: Pattern | None = None
+    strategy: Strategy | None = None
+    device: str | None = None
+    values: dict[str, float] = {}
+    # Places as tested, and their values. None was not measured or, in a correction, is erased.
+    points: dict[Layer, tuple[tuple[TestedPlace, ...], Points]] = {}
+    # Whole grids in the printout's reading order, which has a meaning once the eye is known.
+    printouts: dict[Layer, Points] = {}
+    erased: list[str] = []  # measures that a correction removes
+
+    def state_eye(self, eye: Eye) -> None:
+        if self.eye not in (None, eye):
+            raise Unreadable("the exam names both the right and the left eye")
+        self.eye = eye
+
+    def state(self, name: str, value: float) -> None:
+        measure = MEASURES[name]
+        if name == "fovea":
+            value = max(value, NOT_SEEN)
+        if not measure.low <= value <= measure.high:
+            raise Unreadable(f"{measure.label}: {value:g} is outside {measure.low:g} to {measure.high:g}")
+        if self.values.setdefault(name, value) != value:
+            raise Unreadable(f"{measure.label} has two values, {self.values[name]:g} and {value:g}")
+
+    def add_points(self, layer: Layer, places: Sequence[TestedPlace], values: Sequence[float | None]) -> None:
+        """Add points by their place as tested: a left eye's blind spot is at x = -15."""
+        known_places, known_values = self.points.get(layer, ((), ()))
+        self.points[layer] = (*known_places, *places), (*known_values, *_checked(layer, values))
+
+    def add_printout(self, layer: Layer, values: Sequence[float | None]) -> None:
+        checked = _checked(layer, values)
+        if self.printouts.setdefault(layer, checked) != checked:
+            raise Unreadable("the exam has two different grids of values")
+
+    @property
+    def kind(self) -> Kind | None:
+        kinds = {MEASURES[name].kind for name in (*self.values, *self.erased)}
+        if self.points or self.printouts or self.pattern or self.strategy:
+            return Kind.FIELD
+        return next((kind for kind in Kind if kind in kinds), None)
+
+    def exam(self, base: Exam | None = None) -> Exam:
+        """The whole exam, or `base` with these findings laid over it as a correction."""
+        if base is not None:
+            return self._over(base).exam()
+        if self.eye is None:
+            raise Unreadable("the exam does not say which eye was tested")
+        if self.day is None:
+            raise Unreadable("the exam has no date")
+        # A day of grace, since the clinic may lie east of the gateway.
+        if not EARLIEST_EXAM <= self.day <= date.today() + timedelta(1):
+            raise Unreadable(f"the exam's date, {self.day}, is in the future or before {EARLIEST_EXAM.year}")
+        pattern = self._pattern(self.eye)
+        grids = {layer: self._grid(layer, pattern, self.eye) for layer in Layer} if pattern else {}
+        if not self.values and not any(grids.values()):
+            raise Unreadable("the exam holds no measurement")
+        return Exam(
+            self.eye,
+            self.day,
+            self.time,
+            self.values,
+            pattern,
+            grids.get(Layer.SENSITIVITY),
+            grids.get(Layer.TOTAL_DEVIATION),
+            self.strategy,
+            self.device,
+        )
+
+    def _pattern(self, eye: Eye) -> Pattern | None:
+        if self.pattern:
+            return self.pattern
+        for places, _ in self.points.values():
+            return _pattern_of(places, eye)
+        for values in self.printouts.values():
+            for pattern, grid in GRIDS.items():
+                if len(grid) == len(values):
+                    return pattern
+            raise Unreadable(f"no test pattern has {len(values)} points")
+        # Indices with no pattern named are taken as the 24-2, the clinic's standard test.
+        return Pattern.P24_2 if self.kind is Kind.FIELD else None
+
+    def _grid(self, layer: Layer, pattern: Pattern, eye: Eye) -> Points | None:
+        places, values = self.points.get(layer, ((), ()))
+        if printout := self.printouts.get(layer):
+            if len(printout) != len(GRIDS[pattern]):
+                raise Unreadable(f"a {pattern} has {len(GRIDS[pattern])} points, not {len(printout)}")
+            places, values = reading_order(pattern, eye) + places, printout + values
+        if values.count(None) == len(values):
+            return None
+        grid: list[float | None] = [None] * len(GRIDS[pattern])
+        for index, value in zip(_indices(places, pattern, eye), values, strict=True):
+            if grid[index] is None:
+                grid[index] = value
+            elif value not in (None, grid[index]):
+                x, y = as_tested(pattern, eye)[index]
+                raise Unreadable(f"the point at {x},{y} has two values, {grid[index]:g} and {value:g}")
+        return tuple(grid)
+
+    def _over(self, base: Exam) -> "Findings":
+        eye, pattern = self.eye or base.eye, self.pattern or base.pattern
+        same_day = self.day in (None, base.day)
+        whole = Findings(
+            eye,
+            self.day or base.day,
+            self.time or (base.time if same_day else None),
+            pattern,
+            self.strategy or base.strategy,
+            self.device or base.device,
+            {name: value for name, value in (base.values | self.values).items() if name not in self.erased},
+            dict(self.points),
+            self.printouts,
+        )
+        for layer in Layer:
+            old: Points | None = getattr(base, layer)
+            if old is None or base.pattern is None or pattern is None or layer in self.printouts:
+                continue
+            places, values = self.points.get(layer, ((), ()))
+            if (eye, pattern) != (base.eye, base.pattern):
+                if not places:
+                    raise Unreadable(
+                        "a correction changes the eye or pattern without sending the points again"
+                    )
+                continue
+            grid = list(old)
+            for index, value in zip(_indices(places, pattern, eye), values, strict=True):
+                grid[index] = value
+            whole.points[layer] = as_tested(pattern, eye), tuple(grid)
+        return whole
+
+
+def _checked(layer: Layer, values: Sequence[float | None]) -> Points:
+    measure = SENSITIVITY if layer is Layer.SENSITIVITY else TOTAL_DEVIATION
+    low, high = measure.low, measure.high
+    # Devices write "not seen" as -1, -2 or "<0". A code such as -99 means something else.
+    floor = -5.0 if layer is Layer.SENSITIVITY else low
+    unusual = [value for value in values if value is not None and not 0.0 <= value <= high]
+    for value in unusual:
+        if not floor <= value <= high:
+            raise Unreadable(f"{measure.label}: {value:g} dB is outside {low:g} to {high:g}")
+    if unusual and layer is Layer.SENSITIVITY:
+        return tuple([NOT_SEEN if value is not None and value < 0 else value for value in values])
+    return tuple(values)
+
+
+def _index(place: TestedPlace, pattern: Pattern, eye: Eye) -> int | None:
+    gaps = [max(abs(place[0] - x), abs(place[1] - y)) for x, y in as_tested(pattern, eye)]
+    return gaps.index(min(gaps)) if min(gaps) <= _TOLERANCE.get(pattern, 0.25) else None
+
+
+@lru_cache(maxsize=256)
+def _indices(places: tuple[TestedPlace, ...], pattern: Pattern, eye: Eye) -> tuple[int, ...]:
+    indices = []
+    for x, y in places:
+        index = _index((x, y), pattern, eye)
+        if index is None and _index((x, y), pattern, eye.fellow) is not None:
+            raise Unreadable(
+                f"the point at {x:g},{y:g} is on a {eye.fellow.side} eye's grid, not a {eye.side} eye's"
+            )
+        if index is None:
+            raise Unreadable(f"{x:g},{y:g} is not a point of the {pattern} pattern")
+        indices.append(index)
+    return tuple(indices)
+
+
+@lru_cache(maxsize=256)
+def _pattern_of(places: tuple[TestedPlace, ...], eye: Eye) -> Pattern:
+    """The smallest grid that holds every place. The other eye's grid counts, so that it is refused by name."""
+    for pattern in Pattern.P24_2, Pattern.P10_2, Pattern.P24_2C, Pattern.P30_2, Pattern.G1:
+        for side in eye, eye.fellow:
+            if all(_index(place, pattern, side) is not None for place in places):
+                return pattern
+    raise Unreadable("the points lie on no known test pattern (24-2, 24-2C, 30-2, 10-2 or Octopus G)")

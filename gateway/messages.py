@@ -1,0 +1,60 @@
+"""A message as it arrived, and how it was read."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from gateway.facts import Fact
+
+
+class Format(StrEnum):
+    HL7 = "hl7"
+    FHIR = "fhir"
+    DICOM = "dicom"
+    TABLE = "table"  # one row
+
+
+class State(StrEnum):
+    READ = "read"
+    SKIPPED = "skipped"  # not about eyes, or not production data
+    HELD = "held"  # some or all of it could not be read; it waits for a fix and a replay
+    DISMISSED = "dismissed"  # was held, and an admin gave up on it
+
+
+class Problem(Struct, frozen=True):
+    where: str  # in the format's own terms: "OBX^6^5", "Observation.component[3]", "line 12, column md"
+    cause: str  # may quote the message, so it is never logged
+    code: str = ""  # the format's own error code
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.cause}" if self.where else self.cause
+
+
+class Reading(Struct):
+    """A reader never raises: it returns the facts it could read beside the problems it met."""
+
+    sender: str = ""
+    control_id: str = ""
+    type: str = ""  # "ORU^R01", "Bundle"
+    facts: list[Fact] = []
+    problems: list[Problem] = []
+    skipped: str = ""  # why there was nothing to read
+
+    @property
+    def state(self) -> State:
+        return State.HELD if self.problems else State.READ if self.facts else State.SKIPPED
+
+
+class Arrival(Struct):
+    """`body` must hold all that its format's reader needs, since a replay has nothing else."""
+
+    format: Format
+    body: bytes
+    reading: Reading
+    origin: str = ""  # the peer's address, or the file and line
+    reply: bytes | None = None  # the ACK that is sent once this is committed
+
+
+class Receipt(Struct, frozen=True):
+    message_id: int
+    duplicate: bool
