@@ -1,6 +1,7 @@
 """Fits the parameters that ship in this package: `python -m ml.clinical.fitting DATA_DIR`."""
 
 import csv
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -9,13 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ml.clinical.events import IS_OUTER, ChangeLimits
 from ml.clinical.grids import GRIDS, Pattern
-from ml.clinical.indices import general_height
+from ml.clinical.indices import general_height, indices
 from ml.clinical.norms import LEVELS, years_past_reference
 from ml.clinical.surface import TREND_TERMS, Floats, grid_basis
 
 # Ridge penalties on the bumps, against one unit of weight for each place of the two grids.
 _MEAN_PENALTY, _SPREAD_PENALTY = 0.3, 2.0
+# Baseline pattern deviation is cut into these bands, in dB: narrow where most points lie.
+_DEPTH_EDGES = (-20, -14, -9, -6, -4, -3, -2, -1, 0)
 
 
 class Sample(NamedTuple):
@@ -88,9 +92,33 @@ def fit_norms(wide: Sample, central: Sample) -> dict[str, Any]:
     return fitted
 
 
+def fit_change_limits(retest: Sample) -> ChangeLimits:
+    """From stable eyes' 24-2 fields, with every two tests of an eye as the baseline of each of its others."""
+    pd = indices(retest.pattern, retest.sensitivity, retest.ages).pd
+    trios = [
+        (first, second, later)
+        for tests in (np.flatnonzero(retest.patients == patient) for patient in np.unique(retest.patients))
+        for first, second in itertools.combinations(tests, 2)
+        for later in tests
+        if later not in (first, second)
+    ]
+    first_pd, second_pd, later_pd = pd[np.transpose(trios)]
+    baseline = (first_pd + second_pd) / 2
+    change = later_pd - baseline
+    band = np.where(np.isnan(change), -1, np.digitize(baseline, _DEPTH_EDGES))
+    bands = [band == n for n in range(len(_DEPTH_EDGES) + 1)]
+    inner, outer = (
+        [round(float(np.quantile(change[use & zone], 0.05)), 2) for use in bands]
+        for zone in (~IS_OUTER, IS_OUTER)
+    )
+    return ChangeLimits([round(float(np.median(baseline[use])), 2) for use in bands], inner, outer)
+
+
 def main(data: Path) -> None:
     wide, central = (Sample.read(data / f"healthy_{p}.csv", p) for p in (Pattern.P24_2, Pattern.P10_2))
     Path(__file__).with_name("norms.json").write_text(json.dumps(fit_norms(wide, central)) + "\n")
+    limits = fit_change_limits(Sample.read(data / "retest_24-2.csv", Pattern.P24_2))
+    Path(__file__).with_name("change_limits.json").write_text(json.dumps(limits._asdict()) + "\n")
 
 
 if __name__ == "__main__":

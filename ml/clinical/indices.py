@@ -33,13 +33,13 @@ class Indices(NamedTuple):
 
 
 @cache
-def _places_of_24_2(pattern: Pattern) -> list[int]:
+def places_of_24_2(pattern: Pattern) -> list[int]:
     return [GRIDS[pattern].index(place) for place in GRIDS[Pattern.P24_2]]
 
 
 def as_24_2(pattern: Pattern, points: Floats) -> Floats:
     """The 54 points that a 24-2C or a 30-2 shares with the 24-2."""
-    return points[..., _places_of_24_2(pattern)]
+    return points[..., places_of_24_2(pattern)]
 
 
 def total_deviation(pattern: Pattern, sensitivity: ArrayLike, age: ArrayLike) -> Floats:
@@ -72,7 +72,7 @@ def md_weights(pattern: Pattern) -> Floats:
     """Each point's share of MD: the inverse of its healthy variance (Heijl 1987). 0 at the blind spot."""
     weights = np.nan_to_num(norms(pattern).td_sd ** -2)
     if pattern is Pattern.P24_2C:  # its ten extra points would tilt MD to the centre, away from a 24-2's
-        weights[np.setdiff1d(np.arange(len(weights)), _places_of_24_2(pattern))] = 0
+        weights[np.setdiff1d(np.arange(len(weights)), places_of_24_2(pattern))] = 0
     shares: Floats = weights / weights.sum()
     return shares
 
