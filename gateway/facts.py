@@ -21,9 +21,10 @@ class _Fact(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=str.lower
     patient: PatientId  # as sent, even if that number has since been merged away
     at: datetime = UNDATED  # when the sender wrote the message, or the person decided; has an offset
     person: Person | None = None
+    message: int | None = None  # the store fills this in when it loads the fact
 
 
-class Demographics(_Fact):
+class Demographics(_Fact, frozen=True, kw_only=True):
     """An update to the patient's details, and nothing else. It outranks the details sent with exams."""
 
 
@@ -34,7 +35,7 @@ class Status(StrEnum):
     WITHDRAWN = "withdrawn"  # deleted, cancelled, or filed under the wrong patient
 
 
-class Report(_Fact):
+class Report(_Fact, frozen=True, kw_only=True):
     """One version of one eye's exam. It has `exam` or `patch`, never both."""
 
     key: str  # the sender's name for the exam, with its namespace: "PERIMETER|VF8841"
@@ -51,7 +52,7 @@ class Report(_Fact):
     source: str | None = None  # "Observation/123" on the hospital's FHIR server, if it came from there
 
 
-class Unread(_Fact):
+class Unread(_Fact, frozen=True, kw_only=True):
     """An eye exam arrived but could not be read. A readable report of the same exam clears it."""
 
     key: str = ""
@@ -59,19 +60,19 @@ class Unread(_Fact):
     day: date | None = None
 
 
-class Merge(_Fact):
+class Merge(_Fact, frozen=True, kw_only=True):
     """`patient` is retired in favour of `into`."""
 
     into: PatientId
 
 
-class Procedure(_Fact):
+class Procedure(_Fact, frozen=True, kw_only=True):
     key: str
     surgery: Surgery
     withdrawn: bool = False
 
 
-class Decision(_Fact):
+class Decision(_Fact, frozen=True, kw_only=True):
     """A person's choice. The latest about a subject holds, so undoing one is another decision."""
 
     by: str
@@ -79,23 +80,23 @@ class Decision(_Fact):
     undone: bool = False
 
 
-class Exclusion(Decision):
+class Exclusion(Decision, frozen=True, kw_only=True):
     exam: str  # Exam.id
 
 
-class Baseline(Decision):
+class Baseline(Decision, frozen=True, kw_only=True):
     eye: Eye
     day: date
 
 
-class Review(Decision):
+class Review(Decision, frozen=True, kw_only=True):
     eye: Eye
     agrees: bool
     flags: frozenset[FlagCode]  # the picture that was reviewed; a new flag opens the review again
     md: float | None = None
 
 
-class Unmerge(Decision):
+class Unmerge(Decision, frozen=True, kw_only=True):
     """Cancels every merge of `patient` into `into`."""
 
     into: PatientId

@@ -36,3 +36,9 @@ class Settings(Section):
     max_message_bytes: int = Field(48 * 2**20, gt=0)
     max_connections: int = Field(256, gt=0)
     idle_seconds: float = Field(24 * 3600, gt=0)
+
+    def private_dir(self) -> Path:
+        """The data folder, made if need be, and closed to other users."""
+        self.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.data_dir.chmod(0o700)
+        return self.data_dir

@@ -1,0 +1,72 @@
+"""Reading patients' charts."""
+
+from collections.abc import Collection, Iterator
+
+import msgspec
+import sqlalchemy as sa
+
+from gateway.chart import Chart, fold
+from gateway.facts import Fact, Merge
+from gateway.store.database import Database
+from gateway.store.record import CORRECTION, decode_fact
+from gateway.store.schema import facts, patients
+from ml.clinical.exams import History
+
+_WANTED = sa.bindparam("ids", expanding=True)
+_OWN = sa.select(facts.c["message_id", "fact"]).where(facts.c.patient_id.in_(_WANTED))
+_other = facts.alias("other")
+# Corrections filed under other patients, which may have taken an exam from these.
+_RIVALS = (
+    sa.select(_other.c["message_id", "fact"])
+    .join_from(facts, _other, _other.c.key == facts.c.key)
+    .where(facts.c.patient_id.in_(_WANTED), _other.c.patient_id != facts.c.patient_id)
+    .where(_other.c.kind == sa.literal_column(f"'{CORRECTION}'"))
+    .distinct()
+)
+
+
+def load(db: Database, patient_ids: Collection[str]) -> dict[str, Chart]:
+    """The charts of these patients and of all who are linked to them by a merge. Unknown ids are left out."""
+    loaded: set[str] = set()
+    wanted = set(patient_ids)
+    found: list[Fact] = []
+    with db.read() as connection:
+        while wanted:
+            batch = _facts(connection, _OWN, wanted)
+            found += batch
+            loaded |= wanted
+            wanted = {
+                p.id for fact in batch if isinstance(fact, Merge) for p in (fact.patient, fact.into)
+            } - loaded
+        found += [fact for fact in _facts(connection, _RIVALS, loaded) if fact.patient.id not in loaded]
+    charts = {chart.id: chart for chart in fold(found).values()}
+    return {patient_id: chart for patient_id, chart in charts.items() if patient_id in loaded}
+
+
+def patient_ids(db: Database, batch: int = 500) -> Iterator[list[str]]:
+    """Every stored identifier, a batch at a time, with no transaction left open between batches."""
+    last = ""
+    while True:
+        with db.read() as connection:
+            query = sa.select(patients.c.id).where(patients.c.id > last).order_by(patients.c.id).limit(batch)
+            ids = list(connection.scalars(query))
+        if not ids:
+            return
+        yield ids
+        last = ids[-1]
+
+
+def stored_histories(db: Database) -> list[tuple[str, History]]:
+    """Every eye's history with its patient's id, for training."""
+    return [
+        (patient_id, history)
+        for ids in patient_ids(db)
+        for patient_id, chart in sorted(load(db, ids).items())
+        if patient_id in ids
+        for history in chart.histories()
+    ]
+
+
+def _facts(connection: sa.Connection, query: sa.Executable, ids: Collection[str]) -> list[Fact]:
+    rows = connection.execute(query, {"ids": list(ids)})
+    return [msgspec.structs.replace(decode_fact(fact), message=message_id) for message_id, fact in rows]

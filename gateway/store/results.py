@@ -1,0 +1,177 @@
+"""Storing and reading results. A result, its outbox rows and the end of its lease go in one commit."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from functools import cache
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from gateway.chart import Chart
+from gateway.results import Destination, Result, TaskState, Version, urgency
+from gateway.store import queue, record
+from gateway.store.database import Database
+from gateway.store.queue import PATIENTS, Lease
+from gateway.store.schema import eyes, outbox, results
+from ml.clinical.exams import DAYS_PER_YEAR
+from ml.results import Model
+
+_encode = msgspec.json.Encoder(order="deterministic").encode
+_decode = msgspec.json.Decoder(Result).decode
+_CURRENT = sa.select(results).join(
+    eyes, (eyes.c.id == results.c.eye_id) & (eyes.c.version == results.c.version)
+)
+
+
+def version_of(row: sa.Row[Any]) -> Version:
+    """From a row that has the columns of `results`."""
+    return Version(row.eye_id, row.version, row.created, _decode(row.result))
+
+
+def current(db: Database, eye_ids: Collection[str]) -> dict[str, Version]:
+    with db.read() as connection:
+        return {
+            row.eye_id: version_of(row) for row in connection.execute(_CURRENT.where(eyes.c.id.in_(eye_ids)))
+        }
+
+
+def history(db: Database, eye_id: str) -> list[Version]:
+    """Newest first."""
+    query = sa.select(results).where(results.c.eye_id == eye_id).order_by(results.c.version.desc())
+    with db.read() as connection:
+        return [version_of(row) for row in connection.execute(query)]
+
+
+def save(
+    db: Database,
+    lease: Lease,
+    charts: Mapping[str, Chart],
+    fresh: Mapping[str, Result],
+    failures: Mapping[str, str],
+    destinations: Sequence[Destination],
+) -> int:
+    """Store the fresh results, by eye id, and withdraw those of the lease's other eyes.
+
+    `failures` gives the cause for each eye that could not be assessed. Returns how many results changed.
+    """
+    with db.read() as connection:
+        query = sa.select(eyes.c["id", "patient_id", "version", "digest", "withdrawn", "task"])
+        stored = {row.id: row for row in connection.execute(query.where(eyes.c.patient_id.in_(lease.rows)))}
+    gone = [name for name, row in stored.items() if not (row.withdrawn or name in fresh or name in failures)]
+    withdrawn = {
+        name: msgspec.structs.replace(version.result, withdrawn=True, task=None)
+        for name, version in (current(db, gone) if gone else {}).items()
+    }
+
+    # All the encoding comes before the transaction, which ACKs may be waiting on.
+    changes = []
+    for name, result in (withdrawn | dict(fresh)).items():
+        before = stored.get(name)
+        if result.task is None and before is not None and before.task is not None:
+            result = msgspec.structs.replace(result, task=TaskState.CANCELLED)
+        encoded = _encode(result)
+        digest = sha256(encoded).digest()[:16]
+        if before is None or before.digest != digest:
+            row = {"id": name, "version": before.version + 1 if before else 1, "digest": digest}
+            changes.append((row | _searchable(result), encoded))
+    causes = {name.rpartition("-")[0]: cause for name, cause in failures.items()}
+    done = {
+        patient_id: _details(charts.get(patient_id)) for patient_id in lease.rows if patient_id not in causes
+    }
+    # What arrives under a retired number changes the chart of its survivor, and maybe of a former one.
+    retired = any(columns["merged_into"] for columns in done.values())
+    survivors = {key for key in charts.keys() - lease.rows.keys() if retired and not charts[key].merged_into}
+
+    with db.write() as connection:
+        held = PATIENTS.held(connection, lease, survivors)
+        changes = [change for change in changes if change[0]["patient_id"] in held]
+        if changes:
+            _write(db, connection, lease, changes, destinations)
+        PATIENTS.finish(connection, lease, {key: columns for key, columns in done.items() if key in held})
+        PATIENTS.fail(connection, lease, {key: cause for key, cause in causes.items() if key in held})
+        record.touch(connection, survivors, backlog=all(row.backlog for row in lease.rows.values()))
+    return len(changes)
+
+
+def _write(
+    db: Database,
+    connection: sa.Connection,
+    lease: Lease,
+    changes: list[tuple[dict[str, Any], bytes]],
+    destinations: Sequence[Destination],
+) -> None:
+    now = datetime.now(UTC)
+    changes.sort(key=lambda change: change[0]["id"])
+    connection.execute(_upsert_eye(db), [row | {"updated": now} for row, _ in changes])
+    versions = [
+        {"eye_id": row["id"], "version": row["version"], "created": now, "result": data}
+        for row, data in changes
+    ]
+    connection.execute(results.insert(), versions)
+    for destination in destinations:
+        due = [
+            {"eye_id": row["id"], "destination": destination.value, "revision": 1, "changed": time.time()}
+            | {"backlog": patient.backlog, "message_id": patient.message_id}
+            for row, _ in changes
+            for patient in (lease.rows[row["patient_id"]],)
+        ]
+        connection.execute(_upsert_outbox(db), due)
+
+
+def _searchable(result: Result) -> dict[str, Any]:
+    found = result.assessment
+    wait = found.next_test_months
+    row = {
+        "patient_id": result.patient.id,
+        "eye": found.eye.value,
+        "withdrawn": result.withdrawn,
+        "deceased": result.deceased,
+        "last_test": found.last_test,
+        "next_test": None if wait is None else found.last_test + timedelta(round(wait * DAYS_PER_YEAR / 12)),
+        "md": found.md.estimate if found.md else None,
+        "md_rate": found.md_rate.estimate if found.md_rate else None,
+        "needs_10_2": found.central_field is not None and found.central_field.order_test,
+        "flags": "".join(f" {flag.code}" for flag in found.flags) + " ",
+        "task": result.task and result.task.value,
+        "urgency": urgency(found),
+    }
+    for model in Model:
+        risk, column = found.risk(model), model.name.lower()
+        row[column] = risk.probability if risk else None
+        row[f"{column}_level"] = risk.level.value if risk else None
+    return row
+
+
+def _details(chart: Chart | None) -> dict[str, Any]:
+    if chart is None:
+        return dict.fromkeys(("family", "given", "birth_date", "sex", "deceased", "merged_into"))
+    person = chart.person
+    return {
+        "family": person.family and record.text(person.family),
+        "given": person.given and record.text(person.given),
+        "birth_date": None if person.birth_date_estimated else person.birth_date,
+        "sex": person.sex and person.sex.value,
+        "deceased": person.deceased,
+        "merged_into": chart.merged_into and chart.merged_into.id,
+    }
+
+
+@cache
+def _upsert_eye(db: Database) -> sa.Executable:
+    insert = db.insert(eyes)
+    fixed = ("id", "patient_id", "eye")
+    columns = {column.name: insert.excluded[column.name] for column in eyes.c if column.name not in fixed}
+    return insert.on_conflict_do_update(index_elements=["id"], set_=columns)
+
+
+@cache
+def _upsert_outbox(db: Database) -> sa.Executable:
+    insert = db.insert(outbox)
+    new = insert.excluded
+    columns = queue.raised(outbox, outbox.c.delivered, new.changed, new.backlog) | {
+        "message_id": new.message_id
+    }
+    return insert.on_conflict_do_update(index_elements=["eye_id", "destination"], set_=columns)

@@ -1,0 +1,163 @@
+"""From every version of every report to the exams as they now stand, whatever the order of arrival."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import date, datetime
+
+import msgspec
+from msgspec import Struct
+
+from gateway.facts import Report, Status
+from gateway.findings import Findings, Unreadable
+from gateway.identity import stable_id
+from ml.clinical.exams import Exam, Eye, Kind
+
+_RANK = {Status.PRELIMINARY: 0, Status.FINAL: 1, Status.CORRECTED: 2, Status.WITHDRAWN: 2}
+
+
+class ChartExam(Struct):
+    exam: Exam
+    observation_id: str
+    status: Status
+    reports: list[Report]  # those that it rests on, oldest first
+    # The observation ids of its copies, where the same exam came by more than one route.
+    copies: list[str] = []
+
+    @property
+    def messages(self) -> list[int]:
+        return list(dict.fromkeys(report.message for report in self.reports if report.message is not None))
+
+    @property
+    def source(self) -> str | None:
+        return next((report.source for report in self.reports if report.source), None)
+
+
+def about(report: Report) -> Exam | Findings:
+    """What a report says of its exam's eye, date and kind."""
+    return report.exam or report.patch or Findings()
+
+
+def issued(report: Report) -> tuple[datetime, datetime]:
+    return report.reported or report.at, report.at
+
+
+def observation_id(report: Report) -> str:
+    """The id that a report's exam keeps through its later corrections."""
+    return f"{report.patient.id}-{_exam_id(report)}"
+
+
+def current_exams(reports: Iterable[Report]) -> tuple[list[ChartExam], bool]:
+    """The exams, and whether every correction could be applied."""
+    by_key = defaultdict(list)
+    for report in reports:
+        by_key[report.key].append(report)
+    orders = [_Order(versions) for versions in by_key.values()]
+    return [exam for order in orders for exam in order.standing()], all(order.whole for order in orders)
+
+
+def _exam_id(report: Report) -> str:
+    if report.exact_key:
+        return stable_id(report.key)
+    said = about(report)
+    return stable_id(report.key, said.eye, said.day, said.time and said.time.timestamp(), said.kind)
+
+
+def _precedence(report: Report) -> tuple[object, ...]:
+    # Status comes first: an engine that resends an original stamps it with a new time.
+    content = msgspec.msgpack.encode((report.exam, report.patch, report.patient), order="deterministic")
+    return _RANK[report.status], issued(report), report.status is Status.WITHDRAWN, content
+
+
+class _Order:
+    """The exams that share one key. There are several where an order covers both eyes or many visits."""
+
+    def __init__(self, versions: list[Report]) -> None:
+        self.versions = sorted(versions, key=_precedence) if len(versions) > 1 else versions
+        self.exams: list[ChartExam] = []
+        self.whole = True
+        for report in self.versions:
+            if report.status is Status.WITHDRAWN:
+                self._withdraw(report)
+            else:
+                self._apply(report)
+
+    def standing(self) -> list[ChartExam]:
+        return [exam for exam in self.exams if exam.status is not Status.WITHDRAWN]
+
+    def _withdraw(self, report: Report) -> None:
+        targets = self._named(report)
+        days = {target.exam.day for target in targets}
+        if len(days) > 1:
+            self.whole = False
+            return
+        for target in targets:
+            # Only a report time shows that a result was issued again after its withdrawal.
+            latest = target.reports[-1]
+            if not (
+                target.status is Status.FINAL and latest.reported and latest.reported > issued(report)[0]
+            ):
+                target.status = Status.WITHDRAWN
+
+    def _apply(self, report: Report) -> None:
+        amends = report.status is Status.CORRECTED or report.exam is None
+        targets = (self._named(report) or self._other_eye(report)) if amends else self._repeated(report)
+        if len(targets) > 1 and about(report).kind is not None:
+            self.whole = False
+            return
+        try:
+            for target in targets:
+                exam = report.exam or (report.patch or Findings()).exam(target.exam)
+                target.exam = msgspec.structs.replace(exam, id=target.exam.id)
+                target.status = report.status
+                target.reports = [*target.reports, report] if report.exam is None else [report]
+            if not targets:
+                exam = report.exam or (report.patch or Findings()).exam()
+                name = _exam_id(report)
+                exam = msgspec.structs.replace(exam, id=name)
+                self.exams.append(ChartExam(exam, f"{report.patient.id}-{name}", report.status, [report]))
+        except Unreadable:
+            self.whole = False
+            # The sender has said that the earlier version is wrong, so it must not be used meanwhile.
+            for target in targets:
+                target.status = Status.WITHDRAWN
+
+    def _repeated(self, report: Report) -> list[ChartExam]:
+        """The exam that an uncorrected report repeats, or makes final."""
+        if report.exact_key:
+            return self.exams
+        said = about(report)
+        visit = [e for e in self.exams if _visit(e.exam) == _visit(said)]
+        at_once = [e for e in visit if e.exam.time == said.time]
+        awaited = [e for e in visit if e.status is Status.PRELIMINARY and report.status is Status.FINAL]
+        return (at_once or awaited)[:1]
+
+    def _named(self, report: Report) -> list[ChartExam]:
+        """The exams that a correction or withdrawal may mean."""
+        if report.exact_key:
+            return self.exams
+        said = about(report)
+        named = [e for e in self.exams if said.eye in (None, e.exam.eye) and _fits(said.kind, e.exam)]
+        same_day = [e for e in named if e.exam.day == said.day]
+        # A date that matches nothing is itself the correction, unless the order covers other visits.
+        if not same_day and len(named) > 1 and said.day and len({e.exam.day for e in named}) > 1:
+            return []
+        return [e for e in same_day if e.exam.time == said.time] or same_day or named
+
+    def _other_eye(self, report: Report) -> list[ChartExam]:
+        """The exam that a correction moves from the other eye: the same moment, and not corrected too."""
+        said = about(report)
+        if any(
+            other.status is Status.CORRECTED and other.at >= report.at and about(other).eye != said.eye
+            for other in self.versions
+        ):
+            return []
+        moment = said.day, said.time
+        return [e for e in self.exams if (e.exam.day, e.exam.time) == moment and _fits(said.kind, e.exam)]
+
+
+def _visit(said: Exam | Findings) -> tuple[Eye | None, date | None, Kind | None]:
+    return said.eye, said.day, said.kind
+
+
+def _fits(kind: Kind | None, exam: Exam) -> bool:
+    return kind is None or exam.has(kind)
