@@ -50,6 +50,11 @@ class Report(_Fact, frozen=True, kw_only=True):
     # may cover both eyes or several visits, so there the eye and date tell exams apart.
     exact_key: bool = False
     source: str | None = None  # "Observation/123" on the hospital's FHIR server, if it came from there
+    # When this version was written to a FHIR resource. The last write wins, whatever its status.
+    written: datetime | None = None
+    # Set where `patch` is one piece of an exam, such as its MD alone, under an exact key of its own.
+    # It names the report or panel that groups the pieces, and is empty if none does.
+    part_of: str | None = None
 
 
 class Unread(_Fact, frozen=True, kw_only=True):

@@ -7,9 +7,10 @@ from datetime import date, datetime
 import msgspec
 from msgspec import Struct
 
-from gateway.facts import Report, Status
+from gateway.facts import UNDATED, Report, Status
 from gateway.findings import Findings, Unreadable
 from gateway.identity import stable_id
+from gateway.pieces import assemble
 from ml.clinical.exams import Exam, Eye, Kind
 
 _RANK = {Status.PRELIMINARY: 0, Status.FINAL: 1, Status.CORRECTED: 2, Status.WITHDRAWN: 2}
@@ -51,8 +52,27 @@ def current_exams(reports: Iterable[Report]) -> tuple[list[ChartExam], bool]:
     by_key = defaultdict(list)
     for report in reports:
         by_key[report.key].append(report)
-    orders = [_Order(versions) for versions in by_key.values()]
-    return [exam for order in orders for exam in order.standing()], all(order.whole for order in orders)
+    orders, pieces = [], []
+    for versions in by_key.values():
+        if all(version.part_of is None for version in versions):
+            orders.append(_Order(versions))
+        elif (last := max(versions, key=_precedence)).status is not Status.WITHDRAWN:
+            if last.part_of is None:
+                orders.append(_Order([last]))
+            else:
+                pieces.append(last)
+    exams = [exam for order in orders for exam in order.standing()]
+    assembled, paired = assemble(pieces)
+    exams += [_of_pieces(exam, parts) for exam, parts in assembled]
+    return exams, paired and all(order.whole for order in orders)
+
+
+def _of_pieces(exam: Exam, pieces: list[Report]) -> ChartExam:
+    statuses = {piece.status for piece in pieces}
+    status = next(s for s in (Status.PRELIMINARY, Status.CORRECTED, Status.FINAL) if s in statuses)
+    # Every piece's id leads to the exam, so a decision about it outlasts the arrival of more pieces.
+    first, *others = map(observation_id, pieces)
+    return ChartExam(msgspec.structs.replace(exam, id=_exam_id(pieces[0])), first, status, pieces, others)
 
 
 def _exam_id(report: Report) -> str:
@@ -65,7 +85,8 @@ def _exam_id(report: Report) -> str:
 def _precedence(report: Report) -> tuple[object, ...]:
     # Status comes first: an engine that resends an original stamps it with a new time.
     content = msgspec.msgpack.encode((report.exam, report.patch, report.patient), order="deterministic")
-    return _RANK[report.status], issued(report), report.status is Status.WITHDRAWN, content
+    sent = _RANK[report.status], issued(report), report.status is Status.WITHDRAWN
+    return report.written or UNDATED, sent, report.part_of or "", content
 
 
 class _Order:
@@ -93,14 +114,17 @@ class _Order:
         for target in targets:
             # Only a report time shows that a result was issued again after its withdrawal.
             latest = target.reports[-1]
-            if not (
+            if report.written or not (
                 target.status is Status.FINAL and latest.reported and latest.reported > issued(report)[0]
             ):
                 target.status = Status.WITHDRAWN
 
     def _apply(self, report: Report) -> None:
         amends = report.status is Status.CORRECTED or report.exam is None
-        targets = (self._named(report) or self._other_eye(report)) if amends else self._repeated(report)
+        if amends:
+            targets = self._named(report) or self._other_eye(report)
+        else:
+            targets = self._named(report) if report.written else self._repeated(report)
         if len(targets) > 1 and about(report).kind is not None:
             self.whole = False
             return

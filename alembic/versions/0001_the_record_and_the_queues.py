@@ -77,6 +77,26 @@ def upgrade() -> None:
     op.create_index(op.f("ix_facts_message_id"), "facts", ["message_id"])
     op.create_index(op.f("ix_facts_patient_id"), "facts", ["patient_id"])
     op.create_table(
+        "fhir_awaited",
+        sa.Column("message_id", sa.BigInteger(), nullable=False),
+        sa.Column("reference", sa.Text(), nullable=False),
+        sa.Column("not_before", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("message_id", "reference"),
+    )
+    op.create_index(op.f("ix_fhir_awaited_not_before"), "fhir_awaited", ["not_before"])
+    op.create_index(op.f("ix_fhir_awaited_reference"), "fhir_awaited", ["reference"])
+    op.create_table(
+        "fhir_resources",
+        sa.Column("reference", sa.Text(), nullable=False),
+        sa.Column("patient_id", sa.Text(), nullable=True),
+        sa.Column("written", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("digest", sa.LargeBinary(), nullable=False),
+        sa.Column("filed", sa.LargeBinary(), nullable=False),
+        sa.Column("content", sa.LargeBinary(), nullable=True),
+        sa.PrimaryKeyConstraint("reference"),
+    )
+    op.create_index(op.f("ix_fhir_resources_patient_id"), "fhir_resources", ["patient_id"])
+    op.create_table(
         "messages",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
         sa.Column("digest", sa.LargeBinary(), nullable=False),
@@ -149,6 +169,7 @@ def upgrade() -> None:
         sa.Column("attempts", sa.Integer(), server_default=sa.text("0"), nullable=False),
         sa.Column("cause", sa.Text(), nullable=True),
         sa.Column("message_id", sa.BigInteger(), nullable=True),
+        sa.Column("backfilled", sa.Integer(), server_default=sa.text("0"), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index(op.f("ix_patients_number"), "patients", ["number"])
@@ -158,6 +179,13 @@ def upgrade() -> None:
         ["merged_into"],
         sqlite_where=sa.text("merged_into IS NOT NULL"),
         postgresql_where=sa.text("merged_into IS NOT NULL"),
+    )
+    op.create_index(
+        "patients_to_backfill",
+        "patients",
+        ["id"],
+        sqlite_where=sa.text("backfilled = 0 AND eyes > 0"),
+        postgresql_where=sa.text("backfilled = 0 AND eyes > 0"),
     )
     op.create_index(
         "patients_waiting",

@@ -109,6 +109,8 @@ patients = Table(
     _count("attempts"),
     Column("cause", Text),  # of the last failure
     Column("message_id", BigInteger),  # the last message about it, to follow through the logs
+    _count("backfilled"),  # 1 once the hospital's FHIR server has been asked for their earlier exams
+    _partial("patients_to_backfill", "id", where="backfilled = 0 AND eyes > 0"),
     _partial("patients_waiting", "backlog", "changed", where="revision > assessed"),
     _partial("patients_merged", "merged_into", where="merged_into IS NOT NULL"),
 )
@@ -165,6 +167,27 @@ outbox = Table(
     Column("message_id", BigInteger),
     Column("remote", JSON),  # what is known of the far side's copies, such as their versions
     _partial("outbox_waiting", "destination", "backlog", "changed", where="revision > delivered"),
+)
+
+# The last version of each FHIR resource that was sent, for later references, updates and deletes.
+fhir_resources = Table(
+    "fhir_resources",
+    metadata,
+    Column("reference", Text, primary_key=True),
+    Column("patient_id", Text, index=True),
+    Column("written", Moment, nullable=False),  # the earliest time there is, if it was only ever created
+    Column("digest", LargeBinary, nullable=False),
+    Column("filed", LargeBinary, nullable=False),  # the exams that it stands for
+    Column("content", LargeBinary),  # empty once deleted; None if no version was accepted
+)
+
+# A held FHIR message is read again when a resource that it refers to arrives.
+fhir_awaited = Table(
+    "fhir_awaited",
+    metadata,
+    Column("message_id", BigInteger, primary_key=True),
+    Column("reference", Text, primary_key=True, index=True),
+    Column("not_before", Double, nullable=False, index=True),
 )
 
 bundles = Table(
