@@ -1,0 +1,123 @@
+"""The audit log: who saw which patients, and who changed what. Entries are only ever added."""
+
+import getpass
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+from msgspec import Struct
+
+from gateway.store.database import Database, StoreUnavailable
+from gateway.store.schema import audit
+
+_PAGE = 2000
+_INSERT = audit.insert()
+
+
+class Entry(Struct, frozen=True):
+    id: int
+    at: datetime
+    actor: str
+    action: str
+    patients: list[str]
+    detail: str
+
+
+class Filter(Struct, frozen=True, kw_only=True):
+    actor: str | None = None
+    action: str | None = None
+    patients: tuple[str, ...] | None = None  # ids; an entry matches if it names any of them
+    since: datetime | None = None
+    until: datetime | None = None
+
+
+def record(db: Database, actor: str, action: str, patient_ids: Iterable[str] = (), detail: str = "") -> None:
+    _write(db, [_row(actor, action, patient_ids, detail)])
+
+
+def command(db: Database, action: str, patient_ids: Iterable[str] = (), detail: str = "") -> None:
+    """An action at the command line, under the name of the system's user."""
+    record(db, shell_user(), action, patient_ids, detail)
+
+
+def shell_user() -> str:
+    try:
+        return f"shell:{getpass.getuser()}"
+    except (KeyError, OSError):  # a container may run under a number that has no name
+        return "shell:"
+
+
+class Writer:
+    """Commits entries in groups, so that requests made at the same time share one write to disk."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._lock = threading.Lock()
+        self._waiting: list[dict[str, object]] = []
+        self._next: Future[None] | None = None
+        self._thread = ThreadPoolExecutor(1, "audit")
+
+    def submit(self, actor: str, action: str, patient_ids: Iterable[str], detail: str) -> Future[None]:
+        """Resolves once the entry is on disk. The whole group shares the future: never cancel it."""
+        row = _row(actor, action, patient_ids, detail)
+        with self._lock:
+            self._waiting.append(row)
+            self._next = self._next or self._thread.submit(self._commit)
+            return self._next
+
+    def _commit(self) -> None:
+        with self._lock:
+            rows, self._waiting, self._next = self._waiting, [], None
+        try:
+            _write(self._db, rows)
+        except StoreUnavailable:
+            # After a restart of the database, the first attempt finds only a dead connection.
+            _write(self._db, rows)
+
+
+def search(db: Database, wanted: Filter, limit: int = 100, before: int | None = None) -> list[Entry]:
+    """Newest first. For the next page, pass the last entry's id as `before`."""
+    query = sa.select(audit).order_by(audit.c.id.desc()).limit(limit)
+    if before is not None:
+        query = query.where(audit.c.id < before)
+    if wanted.actor:
+        query = query.where(audit.c.actor == wanted.actor)
+    if wanted.action:
+        query = query.where(audit.c.action == wanted.action)
+    if wanted.patients is not None:
+        named = (audit.c.patients.contains(patient, autoescape=True) for patient in wanted.patients)
+        query = query.where(sa.or_(sa.false(), *named))
+    if wanted.since:
+        query = query.where(audit.c.at >= wanted.since)
+    if wanted.until:
+        query = query.where(audit.c.at < wanted.until)
+    with db.read() as connection:
+        rows = connection.execute(query)
+        return [Entry(r.id, r.at, r.actor, r.action, r.patients.split(), r.detail) for r in rows]
+
+
+def export(db: Database, wanted: Filter) -> Iterator[Entry]:
+    """Every match, newest first, without holding them all in memory or a transaction open."""
+    before = None
+    while page := search(db, wanted, _PAGE, before):
+        yield from page
+        before = page[-1].id
+
+
+def _row(actor: str, action: str, patient_ids: Iterable[str], detail: str) -> dict[str, object]:
+    texts = {
+        "actor": actor,
+        "action": action,
+        "patients": " ".join(sorted(set(patient_ids))),
+        "detail": detail,
+    }
+    # Text that a database refuses would fail the whole group, and with it other people's requests.
+    safe = {name: text.encode(errors="replace").decode().replace("\0", " ") for name, text in texts.items()}
+    return {"at": datetime.now(UTC), **safe}
+
+
+def _write(db: Database, rows: list[dict[str, object]]) -> None:
+    with db.write() as connection:
+        connection.execute(_INSERT, rows)

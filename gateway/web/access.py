@@ -1,0 +1,162 @@
+"""Who is calling, what they may do, and the record of what they saw.
+
+A route declares `caller: Annotated[Caller, Depends(require(Scope.READ))]`. Its answer is not sent until
+the entries that it made with `caller.audit` are on disk.
+"""
+
+import asyncio
+import hmac
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from concurrent.futures import Future
+from functools import cache
+from typing import Annotated
+
+from fastapi import Depends, HTTPException, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from gateway.store import audit, sessions, tokens
+from gateway.store.database import Database
+from gateway.store.tokens import Scope
+from gateway.web.credentials import Credentials, Guesses, Identity
+
+__all__ = ["Caller", "Scope", "one_time_code", "require", "sign_in", "sign_in_once", "sign_out"]
+
+COOKIE = "isopter_session"
+CSRF_FIELD = "csrf"
+CSRF_HEADER = "X-CSRF-Token"
+SESSION_SECONDS = 12 * 3600
+LINK_SECONDS = 3600
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+
+
+class Caller:
+    def __init__(self, identity: Identity, log: audit.Writer, csrf: str = "") -> None:
+        self.name = identity.name
+        self.scopes = identity.scopes
+        self.csrf = csrf  # for a browser's forms; empty for a bearer token
+        self._log = log
+        self._writes: set[Future[None]] = set()
+
+    def audit(self, action: str, patient_ids: Iterable[str] = (), detail: str = "") -> None:
+        """Safe from any thread, and never blocks. `detail` outlives an erasure: keep patient data out."""
+        self._writes.add(self._log.submit(self.name, action, patient_ids, detail))
+
+    async def audited(self) -> None:
+        while self._writes:
+            await asyncio.shield(asyncio.wrap_future(self._writes.pop()))
+
+
+@cache
+def require(scope: Scope | None) -> Callable[..., Awaitable[Caller]]:
+    """A dependency that gives the caller, or raises 401, 403 or 429. With None, any scope will do."""
+
+    async def allowed(caller: Annotated[Caller, Depends(_caller, scope="function")]) -> Caller:
+        if scope and scope not in caller.scopes:
+            caller.audit("refused", detail=f"lacks the scope {scope}")
+            challenge = f'Bearer error="insufficient_scope", scope="{scope}"'
+            raise HTTPException(403, f"This needs the scope '{scope}'.", {"WWW-Authenticate": challenge})
+        return caller
+
+    return allowed
+
+
+async def sign_in(request: Request, response: Response, token: str) -> None:
+    """Sets the session's cookie on `response`, or raises 401, 403 or 429."""
+    _refuse_other_sites(request)
+    gate = _gate(request)
+    identity = await gate.check_token(request, token.strip())
+    await gate.open_session(request, response, identity.name, tokens.digest(token.strip()))
+
+
+def one_time_code(db: Database, token: str) -> str:
+    """A code for `sign_in_once`, which can go in a link where the token itself must not."""
+    return sessions.begin(db, sessions.Kind.LINK, tokens.digest(token), LINK_SECONDS)
+
+
+async def sign_in_once(request: Request, response: Response, code: str) -> None:
+    gate = _gate(request)
+    if not (token := await run_in_threadpool(sessions.end, gate.db, sessions.Kind.LINK, code)):
+        raise _unknown("This link was used already, or has expired. Sign in with a token.")
+    await gate.open_session(request, response, token.name, token.digest)
+
+
+async def sign_out(request: Request, response: Response) -> None:
+    if secret := request.cookies.get(COOKIE):
+        gate = _gate(request)
+        await run_in_threadpool(sessions.end, gate.db, sessions.Kind.SESSION, secret)
+        gate.credentials.forget_session(secret)
+    response.delete_cookie(COOKIE)
+
+
+class _Gate:
+    """What one application remembers between requests."""
+
+    def __init__(self, db: Database) -> None:
+        self.db = db
+        self.log = audit.Writer(db)
+        self.credentials = Credentials(db)
+        self.guesses = Guesses()
+
+    async def check_token(self, request: Request, secret: str) -> Identity:
+        address = request.client.host if request.client else ""
+        limited = self.guesses.too_many(address)
+        # A long token cannot be guessed, so a neighbour's mistakes need not lock its holder out.
+        may_try = not limited or len(secret) >= tokens.STRONG_LENGTH
+        if may_try and (identity := await self.credentials.token(secret)):
+            return identity
+        if limited:
+            wait = {"Retry-After": str(Guesses.SECONDS)}
+            raise HTTPException(429, "Too many wrong tokens. Try again in a minute.", wait)
+        if self.guesses.add(address, secret):
+            self.log.submit("", "sign-in-failed", (), f"from {address}")
+        raise _unknown("The token is not known, or was revoked.")
+
+    async def open_session(self, request: Request, response: Response, name: str, token_digest: str) -> None:
+        kind = sessions.Kind.SESSION
+        secret = await run_in_threadpool(sessions.begin, self.db, kind, token_digest, SESSION_SECONDS)
+        await run_in_threadpool(audit.record, self.db, name, "sign-in")
+        # Lax, not strict: a link from the patient's record must open the console signed in.
+        response.set_cookie(
+            COOKIE, secret, secure=request.url.scheme == "https", httponly=True, samesite="lax"
+        )
+
+
+def _gate(request: Request) -> _Gate:
+    state = request.app.state
+    if not hasattr(state, "gate"):
+        state.gate = _Gate(state.gateway.db)
+    gate: _Gate = state.gate
+    return gate
+
+
+async def _caller(request: Request) -> AsyncIterator[Caller]:
+    gate = _gate(request)
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        caller = Caller(await gate.check_token(request, bearer.strip()), gate.log)
+    elif (secret := request.cookies.get(COOKIE)) and (identity := await gate.credentials.session(secret)):
+        caller = Caller(identity, gate.log, csrf=tokens.digest(CSRF_FIELD + secret))
+        if request.method not in _SAFE_METHODS:
+            await _refuse_forgery(request, caller.csrf)
+    else:
+        raise _unknown("Send 'Authorization: Bearer TOKEN', or sign in.")
+    try:
+        yield caller
+    finally:
+        await caller.audited()
+
+
+async def _refuse_forgery(request: Request, expected: str) -> None:
+    _refuse_other_sites(request)
+    sent = request.headers.get(CSRF_HEADER) or (await request.form()).get(CSRF_FIELD)
+    if not isinstance(sent, str) or not hmac.compare_digest(sent.encode(), expected.encode()):
+        raise HTTPException(403, "The form is out of date. Load the page again, and repeat the change.")
+
+
+def _refuse_other_sites(request: Request) -> None:
+    if request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+        raise HTTPException(403, "The request came from another site.")
+
+
+def _unknown(text: str) -> HTTPException:
+    return HTTPException(401, text, {"WWW-Authenticate": "Bearer"})
