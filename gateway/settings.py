@@ -1,16 +1,32 @@
 """Settings that more than one part of the gateway reads. Each is also an ISOPTER_* variable."""
 
 from pathlib import Path
+from typing import Any
 from zoneinfo import ZoneInfo
 
-from pydantic import Field, SecretStr
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import Field, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+
+from ml.errors import IsopterError
 
 
 class Section(BaseSettings):
     """A group of settings. A part of the gateway with settings of its own keeps them beside its code."""
 
     model_config = SettingsConfigDict(env_prefix="ISOPTER_", env_ignore_empty=True, frozen=True)
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            # Named as the user set them, and without the values, which may be secrets.
+            faults = [
+                f"ISOPTER_{str(fault['loc'][0]).upper()}: {fault['msg']}" if fault["loc"] else fault["msg"]
+                for fault in error.errors()
+            ]
+            raise IsopterError("; ".join(faults)) from None
+        except SettingsError as error:
+            raise IsopterError(f"A list or table in a setting must be JSON: {error}") from None
 
 
 class Settings(Section):

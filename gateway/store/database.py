@@ -70,6 +70,10 @@ class Database:
                 migrations.upgrade(connection)
         return db
 
+    def ping(self) -> None:
+        with self.read() as connection:
+            connection.execute(sa.select(1))
+
     def close(self) -> None:
         self.engine.dispose()
 

@@ -5,6 +5,7 @@ A lease's expiry time is also its token, so a worker that has lost its lease can
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -38,6 +39,8 @@ class Queue:
             .order_by(c.backlog, c.changed)
             .limit(sa.bindparam("most"))
         )
+        self._taken = self._due.with_for_update(skip_locked=True)
+        self._update_one = self.table.update().where(key == sa.bindparam("_key"), *scope)
 
     def claim(self, db: Database, most: int, seconds: float = LEASE_SECONDS) -> Lease:
         """Up to `most` rows, live work before backlog, and the longest waiting first."""
@@ -48,9 +51,7 @@ class Queue:
                 return Lease(0, {})
         with db.write() as connection:
             now = time.time()
-            rows = connection.execute(
-                self._due.with_for_update(skip_locked=True), {"now": now, "most": most}
-            ).all()
+            rows = connection.execute(self._taken, {"now": now, "most": most}).all()
             if rows and rows[0].attempts >= _SUSPECT:
                 rows = rows[:1]
             else:
@@ -66,7 +67,7 @@ class Queue:
             return lease
 
     def held(self, connection: sa.Connection, lease: Lease, also: Collection[str] = ()) -> set[str]:
-        """Lock the lease's rows, and `also`, in the order that every writer uses. Returns those still leased."""
+        """Lock the lease's rows and `also`, in the order that all writers use. Returns those still leased."""
         query = sa.select(self.key, self.table.c.not_before).where(
             self.key.in_([*lease.rows, *also]), *self.scope
         )
@@ -74,20 +75,15 @@ class Queue:
         return {key for key, until in rows if until == lease.until and key in lease.rows}
 
     def finish(self, connection: sa.Connection, lease: Lease, done: Mapping[str, Mapping[str, Any]]) -> None:
-        """Mark rows done at their claimed revision, setting the same further columns on each."""
-        rows = [
-            {
-                "_key": key,
-                self.done.name: lease.rows[key].revision,
-                "not_before": 0,
-                "attempts": 0,
-                "cause": None,
-            }
-            | {"changed": time.time(), **columns}
-            for key, columns in done.items()
-        ]
-        if rows:
-            connection.execute(self.table.update().where(self.key == sa.bindparam("_key"), *self.scope), rows)
+        """Mark rows done at their claimed revision, and set the further columns given for each."""
+        fresh = {"not_before": 0, "attempts": 0, "cause": None, "changed": time.time()}
+        alike = defaultdict(list)
+        for key, columns in done.items():
+            alike[tuple(columns)].append(
+                {"_key": key, self.done.name: lease.rows[key].revision, **fresh, **columns}
+            )
+        for rows in alike.values():
+            connection.execute(self._update_one, rows)
 
     def fail(
         self, connection: sa.Connection, lease: Lease, causes: Mapping[str, str], park: bool = False

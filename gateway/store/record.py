@@ -21,7 +21,7 @@ from ml.clinical.exams import Eye
 
 CORRECTION = "correction"
 EYE_BITS = {Eye.OD: 1, Eye.OS: 2, None: 0}
-_encode = msgspec.msgpack.Encoder().encode
+encode_fact = msgspec.msgpack.Encoder().encode
 decode_fact = msgspec.msgpack.Decoder(Fact).decode
 
 
@@ -34,7 +34,7 @@ def commit(db: Database, arrivals: Sequence[Arrival], backlog: bool = False) -> 
     order = list(dict.fromkeys(digests)) if db.is_sqlite else sorted(unique)
     rows = [
         {"digest": digest, "received": now, "format": arrival.format.value, "origin": text(arrival.origin)}
-        | _outcome(arrival.reading)
+        | outcome(arrival.reading)
         | {"reply": arrival.reply, "body": arrival.body}
         for digest in order
         for arrival in (unique[digest],)
@@ -98,7 +98,7 @@ def text(value: str, most: int = 200) -> str:
     return value[:most].replace("\0", "\ufffd")
 
 
-def _outcome(reading: Reading) -> dict[str, str]:
+def outcome(reading: Reading) -> dict[str, str]:
     return {
         "sender": text(reading.sender),
         "control_id": text(reading.control_id),
@@ -112,7 +112,7 @@ def _forget(connection: sa.Connection, readings: Mapping[int, Reading]) -> list[
     """Record the messages' new outcome, and remove and return their old facts."""
     if not readings:
         return []
-    outcomes = [{"number": number} | _outcome(reading) for number, reading in sorted(readings.items())]
+    outcomes = [{"number": number} | outcome(reading) for number, reading in sorted(readings.items())]
     connection.execute(messages.update().where(messages.c.id == sa.bindparam("number")), outcomes)
     removed = facts.delete().where(facts.c.message_id.in_(readings)).returning(facts.c.fact)
     return [decode_fact(fact) for fact in connection.scalars(removed)]
@@ -160,7 +160,7 @@ def _add_facts(
                 row["eyes"] |= EYE_BITS[eye]
                 rows.append(
                     {"patient_id": row["id"], "message_id": message_id, "kind": kind}
-                    | {"key": key, "day": day, "fact": _encode(fact)}
+                    | {"key": key, "day": day, "fact": encode_fact(fact)}
                 )
     for fact in removed:
         for patient in _concerns(fact):

@@ -77,12 +77,17 @@ def save(
         if before is None or before.digest != digest:
             row = {"id": name, "version": before.version + 1 if before else 1, "digest": digest}
             changes.append((row | _searchable(result), encoded))
-    causes = {name.rpartition("-")[0]: cause for name, cause in failures.items()}
+    causes: dict[str, str] = {}
+    for name, cause in sorted(failures.items()):
+        patient_id, _, eye = name.rpartition("-")
+        causes[patient_id] = (
+            f"{causes.get(patient_id, '')}\n{eye.upper()}: {record.text(cause, 1000)}".strip()
+        )
     done = {
         patient_id: _details(charts.get(patient_id)) for patient_id in lease.rows if patient_id not in causes
     }
     # What arrives under a retired number changes the chart of its survivor, and maybe of a former one.
-    retired = any(columns["merged_into"] for columns in done.values())
+    retired = any(columns.get("merged_into") for columns in done.values())
     survivors = {key for key in charts.keys() - lease.rows.keys() if retired and not charts[key].merged_into}
 
     with db.write() as connection:
@@ -147,7 +152,7 @@ def _searchable(result: Result) -> dict[str, Any]:
 
 def _details(chart: Chart | None) -> dict[str, Any]:
     if chart is None:
-        return dict.fromkeys(("family", "given", "birth_date", "sex", "deceased", "merged_into"))
+        return {}
     person = chart.person
     return {
         "family": person.family and record.text(person.family),

@@ -1,0 +1,73 @@
+"""Logging, as JSON lines on stderr. No patient data may reach it, even by way of an exception or a library."""
+
+import logging
+import sys
+import threading
+import traceback
+from types import TracebackType
+from typing import Any
+
+import msgspec
+import structlog
+from structlog.typing import EventDict
+
+log = structlog.get_logger()
+
+
+def configure(level: int = logging.INFO) -> None:
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso", utc=True),
+            _without_exception_text,
+            lambda _, __, event: msgspec.json.encode(event, enc_hook=str),
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.BytesLoggerFactory(_Stderr()),  # type: ignore[arg-type]
+    )
+    logging.basicConfig(handlers=[_Libraries()], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+    threading.excepthook = lambda failure: log.error("thread_failed", exc_info=failure.exc_value)
+
+
+def log_crashes() -> None:
+    """For a server, whose stderr is its log: a traceback's last line may quote a patient's data."""
+
+    def crashed(_: type[BaseException], error: BaseException, __: TracebackType | None) -> None:
+        log.critical("crashed", exc_info=error)
+
+    sys.excepthook = crashed
+
+
+class _Stderr:
+    def write(self, line: bytes) -> None:
+        # A full disk must not turn a log line into a failure of the work that it describes.
+        try:
+            sys.stderr.write(line.decode())
+            sys.stderr.flush()
+        except OSError:
+            return
+
+    def flush(self) -> None:
+        pass
+
+
+class _Libraries(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Only the template's first line: its arguments may be URLs or values.
+        template = str(record.msg).partition("\n")[0] if record.name != "py.warnings" else "warning"
+        error = record.exc_info[1] if record.exc_info else None
+        level = min(record.levelno // 10 * 10, logging.CRITICAL)
+        log.log(level, "library", logger=record.name, text=template, exc_info=error)
+
+
+def _without_exception_text(_: Any, __: str, event: EventDict) -> EventDict:
+    given = event.pop("exc_info", None)
+    error = sys.exception() if given is True else given
+    if isinstance(error, BaseException):
+        event["error"] = type(error).__name__
+        event["where"] = [
+            f"{frame.f_globals.get('__name__')}:{line}"
+            for frame, line in traceback.walk_tb(error.__traceback__)
+        ]
+    return event

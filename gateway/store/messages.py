@@ -1,0 +1,120 @@
+"""Finding stored messages."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from datetime import datetime
+
+import sqlalchemy as sa
+from msgspec import Struct
+
+from gateway.facts import Fact
+from gateway.messages import Format, State
+from gateway.store.database import Database
+from gateway.store.record import decode_fact
+from gateway.store.schema import facts, messages, patients
+from gateway.store.status import HELD
+
+
+class Selection(Struct, frozen=True, omit_defaults=True):
+    """Messages that meet every condition given."""
+
+    since: datetime | None = None  # received at or after
+    until: datetime | None = None  # received before
+    sender: str | None = None
+    patient: str | None = None  # a number, under any authority, with those merged into it
+    state: State | None = None
+    control_id: str | None = None
+    ids: tuple[int, ...] | None = None
+
+
+class Message(Struct):
+    id: int
+    received: datetime
+    format: Format
+    origin: str
+    sender: str
+    control_id: str
+    type: str
+    state: State
+    cause: str
+    reply: bytes | None
+    size: int | None  # None once the body has expired or been erased
+
+
+_SUMMARY = sa.select(*messages.c[Message.__struct_fields__[:-1]], sa.func.length(messages.c.body))
+
+
+def numbered(number: str) -> sa.Select[str]:
+    """The ids of the patients with this number, and of those merged into them."""
+    named = sa.select(patients.c.id).where(patients.c.number == number)
+    merged = sa.select(patients.c.id).where(patients.c.merged_into.in_(named))
+    return sa.select(sa.union(named, merged).subquery().c.id)
+
+
+def find(
+    db: Database, selection: Selection, most: int, after: int = 0, before: int | None = None
+) -> list[Message]:
+    """Oldest first, from `after`; or newest first, from `before`, if that is given."""
+    query = _SUMMARY.where(*conditions(selection), messages.c.id > after).limit(most)
+    if before is None:
+        query = query.order_by(messages.c.id)
+    else:
+        query = query.where(messages.c.id < before).order_by(messages.c.id.desc())
+    with db.read() as connection:
+        rows = connection.execute(query).all()
+    return [Message(*row[:2], Format(row.format), *row[3:7], State(row.state), *row[8:]) for row in rows]
+
+
+def extent(db: Database, selection: Selection, after: int = 0) -> tuple[int, int]:
+    """How many messages are chosen, and the last one's id."""
+    query = sa.select(sa.func.count(), sa.func.max(messages.c.id))
+    with db.read() as connection:
+        count, last = connection.execute(query.where(*conditions(selection), messages.c.id > after)).one()
+    return count, last or 0
+
+
+def bodies(db: Database, ids: Collection[int]) -> dict[int, bytes]:
+    query = sa.select(messages.c["id", "body"]).where(messages.c.id.in_(ids), messages.c.body.is_not(None))
+    with db.read() as connection:
+        return {row.id: row.body for row in connection.execute(query)}
+
+
+def stored_facts(db: Database, ids: Collection[int]) -> dict[int, set[bytes]]:
+    """Each message's facts, still encoded."""
+    found = defaultdict(set)
+    with db.read() as connection:
+        for row in connection.execute(
+            sa.select(facts.c["message_id", "fact"]).where(facts.c.message_id.in_(ids))
+        ):
+            found[row.message_id].add(row.fact)
+    return found
+
+
+def facts_of(db: Database, message_id: int) -> list[Fact]:
+    return [decode_fact(fact) for fact in sorted(stored_facts(db, [message_id])[message_id])]
+
+
+def patient_ids(db: Database, number: str) -> list[str]:
+    with db.read() as connection:
+        return list(connection.scalars(numbered(number)))
+
+
+def conditions(selection: Selection) -> list[sa.ColumnElement[bool]]:
+    c = messages.c
+    chosen: list[sa.ColumnElement[bool]] = []
+    if selection.since:
+        chosen.append(c.received >= selection.since)
+    if selection.until:
+        chosen.append(c.received < selection.until)
+    if selection.sender:
+        chosen.append(sa.func.lower(c.sender) == sa.func.lower(selection.sender))
+    if selection.state:
+        chosen.append(HELD if selection.state is State.HELD else c.state == selection.state.value)
+    if selection.control_id:
+        chosen.append(c.control_id == selection.control_id)
+    if selection.ids is not None:
+        chosen.append(c.id.in_(selection.ids))
+    if selection.patient:
+        about = sa.select(facts.c.message_id).where(facts.c.patient_id.in_(numbered(selection.patient)))
+        chosen.append(c.id.in_(about))
+    return chosen

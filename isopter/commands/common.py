@@ -1,0 +1,39 @@
+"""What several commands share."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from gateway.settings import Settings
+    from gateway.store.database import Database
+
+DataDir = Annotated[
+    Path | None,
+    typer.Option(help="Where the SQLite database and admin token are.", show_default="isopter-data"),
+]
+
+
+def settings(**options: object) -> "Settings":
+    """Options go by way of the environment, so that every section and child process sees them."""
+    from gateway.settings import Settings
+
+    os.environ.update(
+        {f"ISOPTER_{name.upper()}": str(value) for name, value in options.items() if value is not None}
+    )
+    return Settings()
+
+
+def existing_database(data_dir: Path | None) -> "Database":
+    """For commands that only make sense on a gateway that has run: a mistyped folder must not look empty."""
+    from gateway.store.database import Database
+    from ml.errors import IsopterError
+
+    chosen = settings(data_dir=data_dir)
+    if chosen.database_url is None and not (chosen.data_dir / "isopter.db").exists():
+        raise IsopterError(
+            f"There is no database in {chosen.data_dir}. Give --data-dir, or set ISOPTER_DATABASE_URL."
+        )
+    return Database.open(chosen)

@@ -1,0 +1,59 @@
+"""serve, worker and demo."""
+
+from typing import Annotated
+
+import typer
+
+from isopter.commands.common import DataDir, settings
+
+app = typer.Typer()
+
+MllpPort = Annotated[int | None, typer.Option(help="The port for HL7.", show_default="2575")]
+HttpPort = Annotated[int | None, typer.Option(help="The port for FHIR and the console.", show_default="8080")]
+
+
+@app.command()
+def serve(
+    data_dir: DataDir = None,
+    mllp_port: MllpPort = None,
+    http_port: HttpPort = None,
+    dicom_port: Annotated[
+        int | None, typer.Option(help="The port for DICOM C-STORE.", show_default="off")
+    ] = None,
+    host: Annotated[
+        str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")
+    ] = None,
+    worker: Annotated[bool, typer.Option(help="Run a worker too, unless ISOPTER_BROKER_URL is set.")] = True,
+) -> None:
+    """Run the gateway. With no other settings, it uses SQLite and a worker of its own."""
+    import uvloop
+
+    from gateway import logs
+    from gateway.store.database import Database
+    from isopter import service
+
+    logs.configure()
+    logs.log_crashes()
+    chosen = settings(
+        data_dir=data_dir, mllp_port=mllp_port, http_port=http_port, dicom_port=dicom_port, host=host
+    )
+    db = Database.open(chosen)
+
+    async def run() -> None:
+        stop = service.stop_signal()
+        async with service.running(chosen, db, worker):
+            await stop.wait()
+
+    uvloop.run(run())
+    db.close()
+
+
+@app.command()
+def worker(data_dir: DataDir = None) -> None:
+    """Run a Celery worker, on the GPU where there is one."""
+    from gateway import logs
+    from workers import celery_app
+
+    logs.configure()
+    logs.log_crashes()
+    celery_app.run(settings(data_dir=data_dir))

@@ -1,0 +1,37 @@
+"""Wiring the gateway to its workers."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import AsyncIterator, Callable
+
+from gateway import server
+from gateway.settings import Settings
+from gateway.store.database import Database
+from workers.embedded import Supervisor
+
+
+@contextlib.asynccontextmanager
+async def running(settings: Settings, db: Database, own_worker: bool = True) -> AsyncIterator[server.Ports]:
+    async with contextlib.AsyncExitStack() as stack:
+        wake: Callable[[], None]
+        if settings.broker_url:
+            from gateway.wake import JobName, Waker, celery_app
+
+            wake = Waker(celery_app(settings.broker_url.get_secret_value()), JobName.ASSESS)
+        elif own_worker:
+            wake = await stack.enter_async_context(Supervisor())
+        else:
+            wake = _leave_to_the_poll
+        yield await stack.enter_async_context(server.running(settings, db, wake))
+
+
+def stop_signal() -> asyncio.Event:
+    stop = asyncio.Event()
+    for number in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+def _leave_to_the_poll() -> None:
+    pass

@@ -1,0 +1,109 @@
+"""The assess job: claim a batch of changed patients, run the models once over all their eyes, and store."""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import structlog
+
+from gateway.chart import Chart
+from gateway.results import Destination, Result, eye_id, task_state
+from gateway.store import bundles, charts, results
+from gateway.store.database import Database, StoreUnavailable
+from gateway.store.queue import PATIENTS
+from ml.assess import assess
+from ml.clinical.exams import Eye
+from ml.errors import IsopterError
+from ml.models.bundle import Bundle
+from ml.results import Assessment
+
+log = structlog.get_logger()
+
+# Large enough to spread the models' fixed cost; small enough that live work waits well under a second.
+BATCH = 256
+
+
+class Assessor:
+    def __init__(self, db: Database, destinations: Sequence[Destination] = ()) -> None:
+        self._db, self._destinations = db, destinations
+        self.bundle = Bundle.load()
+        self._wanted: str | None = None
+        self.follow_active_bundle()
+
+    def run(self) -> int:
+        """Assess one batch, and say how many patients it held."""
+        lease = PATIENTS.claim(self._db, BATCH)
+        if not lease.rows:
+            return 0
+        start = time.perf_counter()
+        self.follow_active_bundle()
+        loaded: dict[str, Chart] = {}
+        fresh: dict[str, Result] = {}
+        failures: dict[str, str] = {}
+        self._assess([(patient, eye) for patient in lease.rows for eye in Eye], loaded, fresh, failures)
+        changed = results.save(self._db, lease, loaded, fresh, failures, self._destinations)
+        log.info(
+            "assessed",
+            eyes=len(fresh),
+            changed=changed,
+            failed=len(failures),
+            ms=round((time.perf_counter() - start) * 1000),
+            message_ids=[row.message_id for row in lease.rows.values() if row.message_id],
+        )
+        return len(lease.rows)
+
+    def follow_active_bundle(self) -> None:
+        wanted = bundles.active(self._db)
+        if wanted == self._wanted:
+            return
+        files = {} if wanted is None else bundles.content(self._db, wanted)
+        self._wanted = wanted
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                for name, content in files.items():
+                    Path(folder, Path(name).name).write_bytes(content)
+                self.bundle = Bundle.load(None if wanted is None else Path(folder))
+            log.info("bundle_loaded", bundle=self.bundle.version)
+        except IsopterError as refusal:
+            log.error("bundle_refused", bundle=wanted, serving=self.bundle.version, cause=str(refusal))
+
+    def _assess(
+        self,
+        eyes: list[tuple[str, Eye]],
+        loaded: dict[str, Chart],
+        fresh: dict[str, Result],
+        failures: dict[str, str],
+    ) -> None:
+        """Fill in the three maps. A batch that fails is halved until the eye at fault stands alone."""
+        try:
+            loaded |= charts.load(self._db, {patient for patient, _ in eyes} - loaded.keys())
+            tested = [
+                (loaded[p], history) for p, eye in eyes if p in loaded and (history := loaded[p].history(eye))
+            ]
+            found = assess([history for _, history in tested], self.bundle) if tested else []
+            for (chart, history), assessment in zip(tested, found, strict=True):
+                fresh[eye_id(chart.id, history.eye)] = _result(chart, assessment)
+        except StoreUnavailable:
+            raise
+        except Exception as error:
+            if len(eyes) == 1:
+                log.exception("eye_failed")
+                failures[eye_id(*eyes[0])] = f"{type(error).__name__}: {error}"
+                return
+            for half in eyes[: len(eyes) // 2], eyes[len(eyes) // 2 :]:
+                self._assess(half, loaded, fresh, failures)
+
+
+def _result(chart: Chart, assessment: Assessment) -> Result:
+    exams = [entry for entry in chart.exams if entry.exam.eye is assessment.eye]
+    review, deceased = chart.review(assessment.eye), bool(chart.person.deceased)
+    return Result(
+        patient=chart.patient,
+        assessment=assessment,
+        basis=[entry.observation_id for entry in exams],
+        sources={entry.observation_id: source for entry in exams if (source := entry.source)},
+        deceased=deceased,
+        task=task_state(assessment, review, deceased),
+        review=review,
+    )

@@ -1,0 +1,45 @@
+"""A Celery worker. It runs on threads, since CUDA does not survive a fork: start more workers to scale."""
+
+from celery import signals
+
+from gateway.settings import Settings
+from gateway.wake import JobName, Waker, celery_app
+from ml.errors import IsopterError
+
+
+def run(settings: Settings) -> None:
+    if settings.broker_url is None:
+        raise IsopterError(
+            "Set ISOPTER_BROKER_URL (such as redis://localhost:6379/0) and ISOPTER_DATABASE_URL. "
+            "With neither, `isopter serve` runs a worker of its own."
+        )
+    from workers.worker import Worker
+
+    app = celery_app(settings.broker_url.get_secret_value())
+    # Any receiver of this signal stops Celery from replacing the logging set-up.
+    signals.setup_logging.connect(lambda **_: None, weak=False)
+    with Worker(settings) as worker:
+        worker.assess.after_step = Waker(app, JobName.DELIVER)
+
+        @app.task(name=JobName.ASSESS.value)
+        def assess() -> None:
+            worker.assess.drain()
+
+        @app.task(name=JobName.DELIVER.value)
+        def deliver() -> None:
+            worker.deliver.drain()
+
+        # Celery waits for running tasks, and a drain runs for as long as there is a backlog.
+        def stop(**_: object) -> None:
+            worker.assess.stop()
+            worker.deliver.stop()
+
+        signals.worker_shutting_down.connect(stop, weak=False)
+        options = [
+            "--pool=threads",
+            "--concurrency=4",
+            "--without-mingle",
+            "--without-gossip",
+            "--without-heartbeat",
+        ]
+        app.worker_main(["--quiet", "worker", *options])

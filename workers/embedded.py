@@ -1,0 +1,82 @@
+"""The worker as a child of the gateway, woken through its stdin. It ends when that pipe closes.
+
+It is a process of its own because a busy thread beside the listener slows ACKs seventyfold.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import time
+from typing import Self
+
+import structlog
+
+from gateway import logs
+from gateway.settings import Settings
+
+log = structlog.get_logger()
+
+_LONGEST_PAUSE_SECONDS = 10.0
+_GRACE_SECONDS = 30.0
+
+
+class Supervisor:
+    """Keeps the child running. Calling it wakes the child."""
+
+    async def __aenter__(self) -> Self:
+        self._read, self._write = os.pipe()
+        os.set_blocking(self._write, False)
+        self._open = True
+        self._keeper = asyncio.create_task(self._keep())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._open = False
+        os.close(self._write)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._keeper, _GRACE_SECONDS)
+        os.close(self._read)
+
+    def __call__(self) -> None:
+        # A full pipe means that the child has wake-ups enough.
+        with contextlib.suppress(BlockingIOError):
+            if self._open:
+                os.write(self._write, b".")
+
+    async def _keep(self) -> None:
+        pause = 0.1
+        while self._open:
+            start = time.monotonic()
+            # -P keeps the working folder, which may hold anything, off the import path.
+            child = await asyncio.create_subprocess_exec(
+                sys.executable, "-P", "-m", __name__, stdin=self._read
+            )
+            try:
+                code = await child.wait()
+            except asyncio.CancelledError:
+                child.kill()
+                raise
+            if self._open:
+                log.error("worker_exited", code=code)
+                pause = 0.1 if time.monotonic() - start > 60 else min(pause * 2, _LONGEST_PAUSE_SECONDS)
+                await asyncio.sleep(pause)
+
+
+def main() -> None:
+    # Ctrl-C and a service manager signal the whole group. The gateway drains first, then closes the pipe.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    logs.configure()
+    logs.log_crashes()
+    os.set_blocking(0, True)
+    from workers.worker import Worker
+
+    with Worker(Settings()) as worker:
+        while os.read(0, 65536):
+            worker.assess.wake()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""The jobs that every worker runs, under Celery or in the gateway's child process."""
+
+import gc
+import os
+import socket
+from typing import Self
+
+import structlog
+import torch
+
+from gateway.settings import Section, Settings
+from gateway.store import status
+from gateway.store.database import Database
+from workers.assess import Assessor
+from workers.job import Job
+
+log = structlog.get_logger()
+
+
+class WorkerSettings(Section):
+    # The networks are small, so more workers gain more than more threads in one.
+    worker_threads: int = 1
+
+
+class Worker:
+    def __init__(self, settings: Settings) -> None:
+        torch.set_num_threads(WorkerSettings().worker_threads)
+        self._name = f"{socket.gethostname()}:{os.getpid()}"
+        self._db = Database.open(settings)
+        self._assessor = Assessor(self._db, [])
+        self.assess = Job("assess", self._assessor.run, poll_seconds=0.5)
+        self.deliver = Job("deliver", lambda: 0, poll_seconds=1)
+        self.assess.after_step = self.deliver.wake
+        self._jobs = [self.assess, self.deliver, Job("heartbeat", self._beat, status.HEARTBEAT_SECONDS)]
+
+    def __enter__(self) -> Self:
+        # Torch's objects live for ever, and walking them would slow every collection.
+        gc.freeze()
+        gc.set_threshold(50_000)
+        for job in self._jobs:
+            job.start()
+        log.info("worker_started", worker=self._name, device=str(self._assessor.bundle.device))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for job in self._jobs:
+            job.stop()
+        for job in self._jobs:
+            job.join()
+        status.sign_off(self._db, self._name)
+        log.info("worker_stopped", worker=self._name)
+
+    def _beat(self) -> int:
+        self._assessor.follow_active_bundle()
+        bundle = self._assessor.bundle
+        status.beat(self._db, self._name, str(bundle.device), bundle.version)
+        return 0
