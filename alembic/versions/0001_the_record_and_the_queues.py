@@ -113,7 +113,9 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("digest"),
     )
+    op.create_index(op.f("ix_messages_control_id"), "messages", ["control_id"])
     op.create_index(op.f("ix_messages_received"), "messages", ["received"])
+    op.create_index("messages_by_sender", "messages", ["sender", "received"])
     op.create_index(
         "messages_held",
         "messages",
@@ -156,6 +158,7 @@ def upgrade() -> None:
         sa.Column("number", sa.Text(), nullable=False),
         sa.Column("family", sa.Text(), nullable=True),
         sa.Column("given", sa.Text(), nullable=True),
+        sa.Column("search", sa.Text(), nullable=True),
         sa.Column("birth_date", sa.Date(), nullable=True),
         sa.Column("sex", sa.Text(), nullable=True),
         sa.Column("deceased", sa.Boolean(), nullable=True),

@@ -63,12 +63,13 @@ messages = Table(
     Column("format", Text, nullable=False),
     Column("origin", Text, nullable=False),
     Column("sender", Text, nullable=False),
-    Column("control_id", Text, nullable=False),
+    Column("control_id", Text, nullable=False, index=True),
     Column("type", Text, nullable=False),
     Column("state", Text, nullable=False),
     Column("cause", Text, nullable=False),  # why it is held or skipped, a line for each problem
     Column("reply", LargeBinary),
     Column("body", LargeBinary),  # None once expired or erased
+    Index("messages_by_sender", "sender", "received"),
     _partial("messages_held", "id", where="state = 'held'"),
 )
 
@@ -96,6 +97,7 @@ patients = Table(
     # Copied from the chart when it is assessed, for searching.
     Column("family", Text),
     Column("given", Text),
+    Column("search", Text),  # the number and names, without case or accents
     Column("birth_date", Date),
     Column("sex", Text),
     Column("deceased", Boolean),

@@ -1,0 +1,112 @@
+"""Who is sending, how fast, what of theirs is waiting, and who has gone quiet."""
+
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+from typing import Any
+
+import sqlalchemy as sa
+from msgspec import Struct
+
+from gateway.store.database import Database
+from gateway.store.schema import Moment, messages, patients
+from gateway.store.status import HELD
+
+DAYS = 14  # two weekends, so that the usual silence includes one
+MOST_SENDERS = 50
+_DAY = timedelta(days=1)
+_REGULAR_DAYS = 3  # a sender on fewer, such as an import, has no habit to break
+_QUIET_FACTOR = 1.5
+_SHORTEST_SILENCE = timedelta(hours=1)
+
+
+class Sender(Struct):
+    name: str
+    last: datetime
+    last_minute: int
+    last_hour: int
+    daily: list[int]  # messages in each 24 hours up to now, oldest first
+    usual_silence: timedelta | None  # the longest in the fortnight before its last message
+    held: int
+    waiting: int  # patients whose assessment is behind its messages
+
+    @property
+    def quiet(self) -> bool:
+        if self.usual_silence is None:
+            return False
+        return datetime.now(UTC) - self.last > max(self.usual_silence * _QUIET_FACTOR, _SHORTEST_SILENCE)
+
+
+def _between(value: sa.ColumnElement[Any], start: str, end: str) -> sa.ScalarSelect[Any]:
+    received = messages.c.received
+    window = received > sa.bindparam(start, type_=Moment), received <= sa.bindparam(end, type_=Moment)
+    return sa.select(value).where(messages.c.sender == sa.bindparam("sender"), *window).scalar_subquery()
+
+
+# Every query below is a few steps down the index on sender and time, or a count along it.
+_NEXT = sa.select(sa.func.min(messages.c.sender)).where(messages.c.sender > sa.bindparam("after"))
+_FIRST = sa.select(sa.func.min(messages.c.sender))
+_LAST = sa.select(sa.func.max(messages.c.received)).where(messages.c.sender == sa.bindparam("sender"))
+_COUNTS = sa.select(*(_between(sa.func.count(), f"t{n}", f"t{n + 1}") for n in range(DAYS + 2)))
+_EDGES = sa.select(
+    *(
+        _between(edge(messages.c.received), f"t{n}", f"t{n + 1}")
+        for n in range(2 * DAYS)
+        for edge in (sa.func.min, sa.func.max)
+    )
+)
+
+
+def senders(db: Database) -> list[Sender]:
+    """The most recent first."""
+    now = datetime.now(UTC)
+    times = [now - _DAY * n for n in range(DAYS, 0, -1)] + [
+        now - timedelta(hours=1),
+        now - timedelta(minutes=1),
+        now,
+    ]
+    by_sender = sa.select(messages.c.sender, sa.func.count()).group_by(messages.c.sender)
+    behind = sa.select(patients.c.message_id).where(patients.c.revision > patients.c.assessed)
+    with db.read() as connection:
+        held = _tally(connection, by_sender.where(messages.c.id.in_(sa.select(messages.c.id).where(HELD))))
+        waiting = _tally(connection, by_sender.where(messages.c.id.in_(behind)))
+        latest = {}
+        name = connection.scalar(_FIRST)
+        while name is not None:
+            latest[name] = connection.execute(_LAST, {"sender": name}).scalar_one()
+            name = connection.scalar(_NEXT, {"after": name})
+        found = []
+        for name in sorted(latest, key=latest.__getitem__, reverse=True)[:MOST_SENDERS]:
+            *daily, hour, minute = connection.execute(_COUNTS, _windows(name, times)).one()
+            daily[-1] += hour + minute
+            silence = _usual_silence(connection, name, latest[name])
+            found.append(
+                Sender(
+                    name,
+                    latest[name],
+                    minute,
+                    hour + minute,
+                    daily,
+                    silence,
+                    held.get(name, 0),
+                    waiting.get(name, 0),
+                )
+            )
+    return found
+
+
+def _tally(connection: sa.Connection, query: sa.Executable) -> dict[str, int]:
+    return {name: count for name, count in connection.execute(query)}  # noqa: C416
+
+
+def _windows(sender: str, times: list[datetime]) -> dict[str, object]:
+    return {"sender": sender} | {f"t{n}": time for n, time in enumerate(times)}
+
+
+def _usual_silence(connection: sa.Connection, sender: str, last: datetime) -> timedelta | None:
+    """From the first and last message of each half-day, so a sender that never sleeps gets half a day."""
+    times = [last - _DAY / 2 * n for n in range(2 * DAYS, -1, -1)]
+    edges = [edge for edge in connection.execute(_EDGES, _windows(sender, times)).one() if edge]
+    if len({edge.date() for edge in edges}) < _REGULAR_DAYS:
+        return None
+    gaps: list[timedelta] = [later - earlier for earlier, later in pairwise(edges)]
+    return max(gaps)
