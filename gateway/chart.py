@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from gateway.copies import without_copies
 from gateway.facts import (
+    UNDATED,
     Baseline,
     Decision,
     Demographics,
@@ -129,6 +130,8 @@ def _in_force(decisions: list[F]) -> F | None:
 
 def _moves(correction: Report, report: Report) -> bool:
     """Whether a correction filed under another patient takes this report's exam with it."""
+    if report.written and report.written > (correction.written or UNDATED):
+        return False
     if report.status is Status.CORRECTED and issued(report) >= issued(correction):
         return False
     # Some senders reuse order numbers, so there the very moment of the exam must match too.
@@ -159,9 +162,10 @@ def _chart(patient: PatientId, facts: list[Fact]) -> Chart:
 
 def _clears(report: Report, unread: Unread) -> bool:
     said = about(report)
+    # A FHIR result with no id is keyed "what#content", and an unreadable one knows only "what".
     later = report.at > unread.at or (report.at == unread.at and report.message != unread.message)
     return (
-        report.key == unread.key
+        unread.key in (report.key, report.key.partition("#")[0])
         and later
         and unread.eye in (None, said.eye)
         and unread.day in (None, said.day)

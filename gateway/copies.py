@@ -34,7 +34,7 @@ def _distinct(visit: list[ChartExam]) -> list[ChartExam]:
         else:
             twin.exam = _filled(twin.exam, entry.exam)
             twin.reports = twin.reports + entry.reports
-            twin.copies.append(entry.observation_id)
+            twin.copies = [*twin.copies, entry.observation_id, *entry.copies]
     return sorted(kept, key=lambda e: (e.exam.time.timestamp() if e.exam.time else 0, _fullest_first(e)))
 
 

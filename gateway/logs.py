@@ -1,4 +1,4 @@
-"""Logging, as JSON lines on stderr. No patient data may reach it, even by way of an exception or a library."""
+"""Logging, as JSON lines on stderr. No patient data may reach it, even from an exception or a library."""
 
 import logging
 import sys

@@ -33,7 +33,8 @@ class Change(Struct):
 
     def __str__(self) -> str:
         facts = f"{self.facts_added} facts added, {self.facts_removed} removed"
-        return f"message {self.message.id} ({self.message.sender}): {self.outcome}; {facts}. {self.cause}".strip()
+        name = f"message {self.message.id} ({self.message.sender})"
+        return f"{name}: {self.outcome}; {facts}. {self.cause}".strip()
 
 
 class Step(Struct):

@@ -16,7 +16,9 @@ from gateway.hl7 import listener as mllp
 from gateway.hl7.reader import Reader
 from gateway.intake import Intake
 from gateway.messages import Arrival, Receipt, State
+from gateway.security import Security
 from gateway.settings import Settings
+from gateway.store import tokens
 from gateway.store.database import Database
 from gateway.web.app import create_app
 from gateway.web.context import Gateway
@@ -44,7 +46,10 @@ async def running(settings: Settings, db: Database, wake: Callable[[], None]) ->
         if held := [receipt.message_id for arrival, receipt in stored if arrival.reading.state is State.HELD]:
             log.warning("held", message_ids=held)
 
-    tls, admits = None, lambda address: True
+    security = Security()
+    security.check(settings.host)
+    tokens.ensure_admin(db, settings)
+    tls, admits = security.context(), security.admits
     async with contextlib.AsyncExitStack() as stack:
         intake = await stack.enter_async_context(Intake(db, committed))
         with _binding("MLLP", settings.mllp_port):
@@ -53,7 +58,9 @@ async def running(settings: Settings, db: Database, wake: Callable[[], None]) ->
             )
         dicom_port = None
         with _binding("HTTP", settings.http_port):
-            http_port = await stack.enter_async_context(_http(Gateway(settings, db, intake, wake), tls))
+            http_port = await stack.enter_async_context(
+                _http(Gateway(settings, db, intake, wake), security.context(http=True))
+            )
         gc.freeze()
         gc.set_threshold(20_000)
         log.info("listening", host=settings.host, mllp=mllp_port, http=http_port, dicom=dicom_port)

@@ -110,7 +110,7 @@ def _dismiss_messages(db: Database, ids: Collection[str] | None) -> int:
 
 
 def _dismiss_eyes(db: Database, ids: Collection[str] | None) -> int:
-    """The eye's last result is behind its exams, so it is withdrawn until something changes for that patient."""
+    """The eye's last result is behind its exams, so it is withdrawn until the patient's next change."""
     with db.read() as connection:
         rows = {row.id: row for row in connection.execute(sa.select(patients).where(_eyes(ids)))}
         of_these = sa.select(eyes.c.id).where(eyes.c.patient_id.in_(rows))

@@ -42,7 +42,7 @@ def commit(db: Database, arrivals: Sequence[Arrival], backlog: bool = False) -> 
     if not rows:
         return []
     with db.write() as connection:
-        ids: dict[bytes, int] = dict(connection.execute(_insert_message(db), rows).tuples().all())
+        ids: dict[bytes, int] = dict(connection.execute(_insert_message(db), rows).all())
         fresh = set(ids)
         readings = {ids[digest]: unique[digest].reading for digest in order if digest in fresh}
         reread: dict[int, Reading] = {}

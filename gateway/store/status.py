@@ -70,7 +70,7 @@ def totals(db: Database) -> Totals:
         seen = sa.select(sa.func.count(eyes.c.patient_id.distinct()), sa.func.count()).where(
             ~eyes.c.withdrawn
         )
-        return Totals(dict(connection.execute(by_state).tuples().all()), *connection.execute(seen).one())
+        return Totals(dict(connection.execute(by_state).all()), *connection.execute(seen).one())
 
 
 def beat(db: Database, name: str, device: str, bundle: str) -> None:

@@ -108,15 +108,19 @@ def replay(
     data_dir: DataDir = None,
 ) -> None:
     """Read stored messages again: all of them, or those chosen. Live messages go first meanwhile."""
-    from gateway.readers import Readers
-
     from gateway import replay as replays
     from gateway.messages import State
-    from gateway.store import messages
+    from gateway.readers import Readers
+    from gateway.store import audit, messages
 
     db = existing_database(data_dir)
     if patient and not messages.patient_ids(db, patient):
         raise IsopterError(f"No patient has the number {patient}.")
+    if not dry_run:
+        chosen = {"since": since, "until": until, "sender": sender, "state": state, "messages": message}
+        detail = ", ".join(f"{name} {value}" for name, value in chosen.items() if value)
+        action = "reassess" if reassess else "resend" if resend else "replay"
+        audit.command(db, action, messages.patient_ids(db, patient) if patient else (), detail)
     if reassess or resend:
         if since or until or sender or state or message:
             raise IsopterError(
@@ -178,10 +182,12 @@ def list_parked(
     data_dir: DataDir = None,
 ) -> None:
     """Show held messages, and parked eyes and deliveries, each with its cause."""
+    from gateway.store import audit
     from gateway.store import parked as store
 
     db = existing_database(data_dir)
     items = [item for kind in store.Work if work in (None, kind) for item in store.listing(db, kind, most)]
+    audit.command(db, "list parked", {item.patient_id for item in items if item.patient_id})
     for item in items:
         since = f"{item.since.astimezone():%Y-%m-%d %H:%M}"
         typer.echo(_printable(f"{item.work} {item.id}  {since}  {item.about}  {item.cause}"))
@@ -192,12 +198,13 @@ def list_parked(
 @parked.command()
 def retry(work: Work, ids: Ids = None, everything: Everything = False, data_dir: DataDir = None) -> None:
     """Try parked work again. A message is read again under the present mappings."""
-    from gateway.readers import Readers
-
     from gateway import replay as replays
+    from gateway.readers import Readers
+    from gateway.store import audit
     from gateway.store import parked as store
 
     db, chosen = existing_database(data_dir), _chosen(ids, everything)
+    audit.command(db, f"retry {work}", detail=" ".join(chosen or ["all"]))
     if work is Work.MESSAGE:
         _run(replays.Replay(db, Readers(settings()), store.held(chosen), restart=True), dry_run=False)
     else:
@@ -207,7 +214,9 @@ def retry(work: Work, ids: Ids = None, everything: Everything = False, data_dir:
 @parked.command()
 def dismiss(work: Work, ids: Ids = None, everything: Everything = False, data_dir: DataDir = None) -> None:
     """Give up on parked work. A message's body is kept; an eye's outdated result is withdrawn."""
+    from gateway.store import audit
     from gateway.store import parked as store
 
     db, chosen = existing_database(data_dir), _chosen(ids, everything)
+    audit.command(db, f"dismiss {work}", detail=" ".join(chosen or ["all"]))
     typer.echo(f"{store.dismiss(db, store.Work(work), chosen):,} dismissed.")

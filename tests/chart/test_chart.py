@@ -1,0 +1,149 @@
+from datetime import date
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.chart import fold
+from gateway.facts import Baseline, Demographics, Exclusion, Merge, Status, Unmerge, Unread
+from gateway.findings import Layer
+from gateway.identity import PatientId, Person
+from ml.clinical.exams import Eye
+from tests.support.charts import facts, picture
+from tests.support.facts import DAY, A, B, C, at, field, patch, report, withdrawal
+
+LATER = date(2021, 3, 2)
+
+
+def mds(*said, patient=A):
+    """The chart's exams, which must not depend on the order of arrival."""
+    assert picture(fold(said)) == picture(fold(reversed(said)))
+    return [(e.exam.eye.value, e.exam.values.get("md")) for e in fold(said)[patient].exams]
+
+
+def test_exams_are_in_date_order():
+    assert mds(report("2", -4, day=LATER), report("1", -1)) == [("OD", -1), ("OD", -4)]
+
+
+def test_a_final_result_outranks_a_later_preliminary_one():
+    assert mds(report(md=-1, minute=9, status=Status.PRELIMINARY), report(md=-2)) == [("OD", -2)]
+
+
+def test_a_correction_outranks_the_original_resent_with_a_new_time():
+    assert mds(report(md=-2, minute=9), patch(values={"md": -3})) == [("OD", -3)]
+
+
+def test_a_partial_correction_keeps_what_it_does_not_mention():
+    original = report(sensitivity=(30.0,) * 54, values={"psd": 2.0, "vfi": 98.0})
+    correction = patch(points={Layer.SENSITIVITY: (((-9, 21),), (12.0,))}, erased=["vfi"])
+    (entry,) = fold([correction, original])[A].exams
+    assert entry.exam.sensitivity == (12.0,) + (30.0,) * 53
+    assert entry.exam.values == {"md": -2.0, "psd": 2.0}
+    assert entry.observation_id == fold([original])[A].exams[0].observation_id
+
+
+def test_a_correction_without_its_original_marks_the_chart_incomplete():
+    assert fold([patch(values={"md": -3})])[A].incomplete
+
+
+def test_one_order_number_may_cover_both_eyes_and_several_visits():
+    said = report(md=-1), report(md=-2, eye=Eye.OS), report(md=-3, day=LATER)
+    assert mds(*said) == [("OD", -1), ("OS", -2), ("OD", -3)]
+    assert mds(*said, withdrawal(eye=Eye.OD, day=DAY)) == [("OS", -2), ("OD", -3)]
+
+
+def test_a_correction_that_could_mean_either_eye_changes_neither():
+    said = report(md=-1), report(md=-2, eye=Eye.OS), patch(values={"md": -9})
+    assert mds(*said) == [("OD", -1), ("OS", -2)]
+    assert fold(said)[A].incomplete
+
+
+def test_a_correction_can_move_an_exam_to_the_other_eye():
+    moved = patch(eye=Eye.OS, day=DAY, time=field().time, values={"md": -2})
+    assert mds(report(), moved) == [("OS", -2)]
+
+
+def test_points_are_never_kept_when_a_correction_changes_the_eye():
+    said = report(sensitivity=(30.0,) * 54), patch(eye=Eye.OS, day=DAY, time=field().time, values={"md": -2})
+    assert mds(*said) == []
+    assert fold(said)[A].incomplete
+
+
+def test_a_correction_can_move_an_exam_to_another_patient():
+    said = report(), report(patient=B, minute=1, status=Status.CORRECTED)
+    assert (mds(*said), mds(*said, patient=B)) == ([], [("OD", -2)])
+
+
+def test_a_reused_order_number_takes_no_exam_from_another_patient():
+    assert mds(report(), report(patient=B, minute=1, status=Status.CORRECTED, hour=11)) == [("OD", -2)]
+
+
+def test_a_withdrawn_exam_returns_only_if_it_is_issued_again():
+    assert mds(report(minute=9), withdrawal()) == []
+    assert mds(report(minute=9, reported=at(9)), withdrawal()) == [("OD", -2)]
+
+
+def test_the_same_exam_by_two_routes_counts_once_and_keeps_all_its_values():
+    said = report("hl7", values={"psd": 3.0}), report("dicom", hour=None, sensitivity=(28.0,) * 54)
+    (entry,) = fold(said)[A].exams
+    assert (entry.exam.values["psd"], entry.exam.sensitivity[0]) == (3.0, 28.0)
+
+
+def test_a_repeat_test_on_the_same_day_is_another_exam():
+    assert mds(report("1", -2), report("2", -2.6, hour=10)) == [("OD", -2), ("OD", -2.6)]
+
+
+def test_merges_chain_and_take_in_results_sent_under_a_retired_number():
+    said = Merge(patient=A, into=B, at=at(1)), Merge(patient=B, into=C, at=at(2)), report(minute=3)
+    assert mds(*said, patient=C) == [("OD", -2)]
+    assert (fold(said)[A].merged_into, fold(said)[A].exams) == (C, [])
+
+
+def test_of_two_opposite_merges_the_later_holds():
+    said = Merge(patient=A, into=B, at=at(1)), Merge(patient=B, into=A, at=at(2)), report(patient=B)
+    assert mds(*said) == [("OD", -2)]
+
+
+def test_undoing_a_merge_gives_each_patient_their_own_exams():
+    undo = Unmerge(patient=A, into=B, at=at(2), by="admin")
+    said = report("1", -1), report("2", -5, patient=B, day=LATER), Merge(patient=A, into=B, at=at(1)), undo
+    assert (mds(*said), mds(*said, patient=B)) == ([("OD", -1)], [("OD", -5)])
+
+
+def test_one_number_from_two_authorities_is_two_patients():
+    assert mds(report("1"), report("2", -7, patient=PatientId("CLINIC", A.number), day=LATER)) == [("OD", -2)]
+
+
+@pytest.mark.parametrize(("update_minute", "conflict"), [(None, True), (1, True), (9, False)])
+def test_birth_dates_conflict_until_the_patient_index_settles_them(update_minute, conflict):
+    right, wrong = Person(birth_date=date(1950, 1, 2)), Person(birth_date=date(1950, 2, 1))
+    said = [report("1", person=right), report("2", minute=5, person=wrong, day=LATER)]
+    if update_minute:
+        said.append(Demographics(patient=A, at=at(update_minute), person=right))
+    assert fold(said)[A].birth_date_conflict is conflict
+
+
+def test_an_unread_exam_marks_the_chart_until_it_is_read():
+    unread = Unread(patient=A, at=at(5), key="K")
+    assert fold([unread, report(minute=1)])[A].incomplete
+    assert not fold([unread, report(minute=6)])[A].incomplete
+
+
+def test_decisions_outlive_corrections_and_can_be_undone():
+    exam = fold([report()])[A].exams[0].exam.id
+    said = [
+        report(),
+        patch(values={"md": -3}),
+        Exclusion(patient=A, at=at(3), by="clinician", exam=exam),
+        Baseline(patient=A, at=at(3), by="clinician", eye=Eye.OD, day=DAY),
+    ]
+    history = fold(said)[A].history(Eye.OD)
+    assert (history.excluded, history.baseline) == ({exam}, DAY)
+    said.append(Exclusion(patient=A, at=at(4), by="clinician", exam=exam, undone=True))
+    assert fold(said)[A].history(Eye.OD).excluded == set()
+
+
+@given(st.lists(facts, max_size=10), st.data())
+def test_any_order_and_any_duplication_give_one_chart(said, data):
+    repeats = data.draw(st.lists(st.sampled_from(said), max_size=4)) if said else []
+    assert picture(fold(data.draw(st.permutations(said + repeats)))) == picture(fold(said))
