@@ -9,6 +9,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from ml.clinical.exams import Eye
+from ml.clinical.grids import Pattern
 
 HORIZONS = (1.0, 2.0, 5.0)
 
@@ -92,7 +93,7 @@ class Risk(Struct, frozen=True):
 
 
 class Forecast(Struct, frozen=True):
-    """What a 24-2 would measure, `years` after the eye's last test."""
+    """What a 24-2 would measure, `years` after the eye's last field. MD is on the scale of the trend."""
 
     years: float
     md: Interval
@@ -126,6 +127,9 @@ class Assessment(Struct, frozen=True, kw_only=True):
     bundle: str  # the version of the models
     last_test: date  # the newest exam used
     fields_used: int
+    last_field: date | None = None  # the newest field in the trend; forecasts count from it
+    pattern: Pattern | None = None  # the scale of MD and its rates: 24-2 (also for 24-2C and 30-2), 10-2 or G1
+    device_md: bool = False  # the trend follows the device's own MD, not one computed from points
     summary: str  # the conclusion in a sentence, with its uncertainty
     md: Interval | None = None  # true MD at the last test, dB
     md_rate: Interval | None = None  # true rate, dB a year
@@ -139,7 +143,7 @@ class Assessment(Struct, frozen=True, kw_only=True):
     milestones: list[Milestone] = []
     central_field: CentralField | None = None
     absent: dict[Model, str] = {}  # why a model gave nothing
-    next_test_months: int | None = None  # after the last test
+    next_test_months: int | None = None  # after the last field
     drivers: list[str] = []  # what drove the result, in a clinician's words
     left_out: list[LeftOut] = []
     flags: list[Flag] = []
