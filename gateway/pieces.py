@@ -26,7 +26,7 @@ def assemble(pieces: Iterable[Report]) -> tuple[list[tuple[Exam, list[Report]]],
         for sitting in _sittings(map(_corrected, visit.values())):
             try:
                 findings = _sum(sitting)
-                if _enough(findings):
+                if is_enough(findings):
                     exams.append((findings.exam(), sorted(sitting, key=_leading)))
             except Unreadable:
                 clear = False
@@ -70,12 +70,12 @@ def _continues(sitting: list[Report], group: list[Report]) -> bool:
         return False
     try:
         whole, before, after = _sum(sitting + group), _sum(sitting), _sum(group)
-        if _enough(whole):
+        if is_enough(whole):
             whole.exam()
     except Unreadable:
         return False
     # A field that names no pattern is a 24-2, so it must not take the pattern of the test beside it.
-    complete = whole.kind is Kind.FIELD and _enough(before) and _enough(after) and not grouped
+    complete = whole.kind is Kind.FIELD and is_enough(before) and is_enough(after) and not grouped
     return not complete or last == first or before.pattern == after.pattern
 
 
@@ -102,7 +102,7 @@ def _sum(pieces: list[Report]) -> Findings:
     return whole
 
 
-def _enough(findings: Findings) -> bool:
+def is_enough(findings: Findings) -> bool:
     """A field's duration or reliability is no exam until its MD, VFI or points have come."""
     if findings.kind is not Kind.FIELD:
         return bool(findings.values.keys() - {"oct_signal"})
@@ -112,4 +112,4 @@ def _enough(findings: Findings) -> bool:
 def _leading(piece: Report) -> tuple[bool, bool, str]:
     """The exam takes its id and its source from its main piece."""
     said = _said(piece)
-    return not said.values.keys() & {"md", "rnfl_mean", "iop"}, not _enough(said), piece.key
+    return not said.values.keys() & {"md", "rnfl_mean", "iop"}, not is_enough(said), piece.key

@@ -1,0 +1,16 @@
+"""FHIR files as messages: a resource, a Bundle, a list of resources, or NDJSON."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from gateway.fhir.incoming.envelope import Request
+from gateway.fhir.incoming.folders import Siblings, parts
+from gateway.fhir.incoming.message import Message
+from gateway.settings import Settings
+
+
+def split(path: Path, settings: Settings) -> Iterator[tuple[str, bytes]]:
+    """What a message refers to is sought in its own file, then in the folder's others, and packed in."""
+    siblings = Siblings(path, settings.max_message_bytes)
+    for where, original in parts(path, settings.max_message_bytes):
+        yield where, Message(settings, Request(), original, siblings).body()
