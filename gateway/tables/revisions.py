@@ -1,0 +1,92 @@
+"""A row that was changed and imported again takes the place of the earlier one.
+
+Rows carry no time of their own to say which is the later. So a changed row is stamped, in its stored body,
+with the time of its import, and a replay in any order comes to the same chart.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+
+from msgspec.structs import replace
+
+from gateway.facts import Report, Unread
+from gateway.findings import Findings, Layer
+from gateway.identity import Person
+from gateway.messages import Arrival, Format
+from gateway.readers import Reader
+from gateway.tables.reader import Row, decode, encode
+from ml.clinical.exams import Exam
+
+
+class Revisions:
+    def __init__(self, reader: Reader, now: datetime, stored: Iterable[Report] = ()) -> None:
+        self._reader = reader
+        self._now = now
+        self._versions: dict[str, list[Report]] = defaultdict(list)
+        for report in stored:
+            self._versions[report.key].append(report)
+        self.revised = 0
+
+    def admit(self, arrival: Arrival) -> Arrival | None:
+        """The arrival as it should be stored, or None for a row that says nothing new."""
+        report = row_report(arrival)
+        if report is None:
+            return arrival
+        earlier = self._versions[report.key]
+        if earlier:
+            # An older file, imported again, must not undo a correction.
+            if any(_repeats(report, version) for version in earlier):
+                return None
+            row = decode(arrival.body)
+            row.revised = max(self._now, *(version.at + timedelta(microseconds=1) for version in earlier))
+            row.partial = not all(_covers(row, _exam(version)) for version in earlier)
+            body = encode(row)
+            arrival = Arrival(Format.TABLE, body, self._reader.read(body), arrival.origin)
+            self.revised += 1
+        earlier.append(row_report(arrival) or report)
+        return arrival
+
+
+def row_report(arrival: Arrival) -> Report | None:
+    facts = arrival.reading.facts
+    return facts[0] if arrival.format is Format.TABLE and facts and isinstance(facts[0], Report) else None
+
+
+def mends(arrival: Arrival, held: Arrival, new: bool) -> bool:
+    """Whether a row that was read is a held row of the same patient, put right."""
+    report, (unread, *_) = row_report(arrival), held.reading.facts
+    if report and isinstance(unread, Unread | Report) and unread.key == report.key:
+        return True
+    # With its eye, date or pattern at fault, the held row is known only by its other cells.
+    faulty = {problem.where.removeprefix("column ") for problem in held.reading.problems}
+    return new and _cells(decode(arrival.body), faulty) == _cells(decode(held.body), faulty)
+
+
+def _cells(row: Row, but: set[str]) -> dict[str, float | str]:
+    return {name: value for name, value in row.values().items() if name not in but}
+
+
+def _exam(report: Report) -> Exam:
+    return report.exam or (report.patch or Findings()).exam()
+
+
+def _repeats(report: Report, earlier: Report) -> bool:
+    mine, theirs = report.person or Person(), earlier.person or Person()
+    # Files that start at different visits estimate a birth date a little differently from whole years of age.
+    estimated = mine.birth_date_estimated and theirs.birth_date_estimated
+    if (
+        estimated
+        and mine.birth_date
+        and theirs.birth_date
+        and abs(mine.birth_date - theirs.birth_date).days <= 366
+    ):
+        mine = replace(mine, birth_date=theirs.birth_date)
+    return (report.status, _exam(report), mine) == (earlier.status, _exam(earlier), theirs)
+
+
+def _covers(row: Row, exam: Exam) -> bool:
+    """Whether the row's table has a column for everything that the exam holds."""
+    return exam.values.keys() <= row.cells.keys() and all(
+        layer in row.points for layer in Layer if getattr(exam, layer)
+    )

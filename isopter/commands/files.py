@@ -1,0 +1,171 @@
+"""Commands that take files: `assess` and `import`."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from isopter.commands.common import DataDir, settings
+from ml.errors import IsopterError
+
+if TYPE_CHECKING:
+    from gateway.backlog import Tally
+    from isopter.api import EyeAssessment
+
+app = typer.Typer()
+
+_TABLES = "Tables"
+Paths = Annotated[
+    list[Path], typer.Argument(help="Files or folders of HL7, FHIR JSON, DICOM, CSV or Excel.", exists=True)
+]
+Encoding = Annotated[str, typer.Option(help="Of CSV files, such as cp1252.", rich_help_panel=_TABLES)]
+DateOrder = Annotated[
+    Literal["dmy", "mdy"] | None, typer.Option(help="How to read 01/02/2024.", rich_help_panel=_TABLES)
+]
+Percentages = Annotated[
+    Literal["fractions", "points"] | None,
+    typer.Option(help="Whether 0.05 in a column of percentages is 5% or 0.05%.", rich_help_panel=_TABLES),
+]
+Authority = Annotated[
+    str | None,
+    typer.Option(help="Whose patient numbers these are, as HL7 names it in PID-3.", rich_help_panel=_TABLES),
+]
+
+
+class _Errors:
+    """Tells of failures and notices on stderr."""
+
+    def __init__(self) -> None:
+        self.failures = 0
+
+    def fail(self, failure: str) -> None:
+        self.failures += 1
+        print(_printable(failure), file=sys.stderr)
+
+    def notify(self, notice: str) -> None:
+        print(f"Note: {_printable(notice)}", file=sys.stderr)
+
+
+@app.command()
+def assess(
+    paths: Paths,
+    json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each eye.")] = False,
+    horizons: Annotated[str, typer.Option(help="Years after the last test to forecast.")] = "1,2,5",
+    bundle: Annotated[
+        Path | None, typer.Option(help="A model bundle of your own.", exists=True, file_okay=False)
+    ] = None,
+    encoding: Encoding = "utf-8",
+    date_order: DateOrder = None,
+    percentages: Percentages = None,
+    authority: Authority = None,
+) -> None:
+    """Give the gateway's results for the exams in files, with no server and nothing stored."""
+    from gateway.files import Files
+    from gateway.tables.files import Spelling
+    from isopter.api import assess_charts
+
+    try:
+        years = [float(part) for part in horizons.split(",")]
+    except ValueError:
+        raise typer.BadParameter("give years such as 1,2,5", param_hint="--horizons") from None
+    errors = _Errors()
+    spelling = Spelling.of(encoding, date_order, percentages, authority)
+    charts = Files(settings(), spelling, errors.fail, errors.notify).charts(paths)
+    if not charts:
+        raise IsopterError("No exams were read.")
+    assessed = assess_charts(charts, years, bundle)
+    eyes = (eye for _, both in assessed for eye in both)
+    sys.stdout.writelines(f"{line}\n" for line in ((eye.to_json() for eye in eyes) if json else _table(eyes)))
+    if errors.failures:
+        raise IsopterError(f"{errors.failures:,} could not be read. The results leave them out.")
+
+
+@app.command("import")
+def import_files(
+    paths: Paths,
+    data_dir: DataDir = None,
+    encoding: Encoding = "utf-8",
+    date_order: DateOrder = None,
+    percentages: Percentages = None,
+    authority: Authority = None,
+) -> None:
+    """Load a backlog of exams. It is safe to interrupt, and to run again."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    from gateway.backlog import Import
+    from gateway.files import Files
+    from gateway.store import audit
+    from gateway.store.database import Database
+    from gateway.tables.files import Spelling
+
+    chosen, errors = settings(data_dir=data_dir), _Errors()
+    spelling = Spelling.of(encoding, date_order, percentages, authority)
+    files = Files(chosen, spelling, errors.fail, errors.notify)
+    found = list(files.find(paths))
+    if not found:
+        raise IsopterError("There are no files to import.")
+    db = Database.open(chosen)
+    audit.command(db, "import", detail=f"began, with {len(found)} files")
+    job = Import(db, files.readers)
+    console = Console(stderr=True, soft_wrap=True)
+    columns = BarColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
+    try:
+        with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+            task = progress.add_task("Opening", total=len(found) if len(found) > 1 else None)
+            opened = progress.track(found, task_id=task) if len(found) > 1 else found
+            for step, tally in enumerate(job.run(a for file in opened for a in files.arrivals(*file)), 1):
+                progress.update(task, description=f"{tally.seen:,} messages")
+                if not console.is_terminal and step % 50 == 0:
+                    print(f"{tally.seen:,} messages so far", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("Interrupted. Run the same command again to load the rest.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    finally:
+        print("\n".join(_outcome(job.tally)))
+    audit.command(db, "import", detail=f"ended: {job.tally.read} read, {job.tally.held} held")
+    if errors.failures:
+        raise IsopterError(f"{errors.failures:,} could not be read. Fix them and import again.")
+
+
+def _outcome(tally: "Tally") -> Iterator[str]:
+    yield f"{tally.read:,} new, {tally.known:,} already stored, {tally.held:,} held."
+    if tally.revised:
+        yield f"{tally.revised:,} of the new rows replace an earlier row of the same eye and date."
+    if tally.mended:
+        yield f"{tally.mended:,} held earlier are now put right."
+    for cause, count in tally.skipped.most_common():
+        yield f"{count:,} skipped: {_printable(cause)}"
+
+
+def _table(eyes: Iterable["EyeAssessment"]) -> Iterator[str]:
+    """The most pressing eye first, as on the console's worklist."""
+    from gateway.results import urgency
+
+    titles = "Patient", "Eye", "Fields", "Last test", "MD", "dB/year (90%)", "Progression", "Rapid", "Central"
+    ranked = sorted(((urgency(eye), _line(eye)) for eye in eyes), key=lambda pair: -pair[0])
+    lines = [(*titles, "Flags"), *(line for _, line in ranked)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        yield "  ".join(map(str.ljust, line, widths)).rstrip()
+
+
+def _line(eye: "EyeAssessment") -> tuple[str, ...]:
+    rate, risks = eye.md_rate, (eye.progression, eye.rapid_worsening, eye.central_field)
+    return (
+        _printable(eye.patient_id),
+        eye.eye,
+        str(eye.fields_used),
+        str(eye.last_test),
+        f"{eye.md.estimate:+.1f}" if eye.md else "-",
+        f"{rate.estimate:+.2f} ({rate.low:+.2f} to {rate.high:+.2f})" if rate else "-",
+        *(f"{min(max(risk.probability, 0.01), 0.99):.0%} {risk.level}" if risk else "-" for risk in risks),
+        ", ".join(flag.code for flag in eye.flags),
+    )
+
+
+def _printable(text: str) -> str:
+    """A file's text must not be able to steer the terminal."""
+    return text if text.isprintable() else repr(text)[1:-1]
