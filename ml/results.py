@@ -128,7 +128,9 @@ class Assessment(Struct, frozen=True, kw_only=True):
     last_test: date  # the newest exam used
     fields_used: int
     last_field: date | None = None  # the newest field in the trend; forecasts count from it
-    pattern: Pattern | None = None  # the scale of MD and its rates: 24-2 (also for 24-2C and 30-2), 10-2 or G1
+    pattern: Pattern | None = (
+        None  # the scale of MD and its rates: 24-2 (also for 24-2C and 30-2), 10-2 or G1
+    )
     device_md: bool = False  # the trend follows the device's own MD, not one computed from points
     summary: str  # the conclusion in a sentence, with its uncertainty
     md: Interval | None = None  # true MD at the last test, dB

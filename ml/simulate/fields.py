@@ -49,7 +49,9 @@ def _root(central: bool, reach_deg: float, fibre_deg: float) -> Floats:
     return root
 
 
-def _patches(rng: Generator, rows: tuple[int, ...], reach: float, fibre: float, central: bool = False) -> Floats:
+def _patches(
+    rng: Generator, rows: tuple[int, ...], reach: float, fibre: float, central: bool = False
+) -> Floats:
     """Standard normal at each place, and alike along nerve fibres."""
     root = _root(central, reach, fibre)
     return rng.standard_normal((*rows, len(root))) @ root
@@ -71,8 +73,15 @@ def _shapes(rng: Generator, td: Floats) -> Floats:
     count = len(td)
     defect = (np.quantile(td, 0.85, axis=1, keepdims=True) - td).clip(0, 12) / 12
     nearby = defect @ averaging(likeness(WIDE, WIDE, 6, 30))
-    patches = np.where(rng.random((count, 1)) < 0.5, _patches(rng, (count,), 30, 40), _patches(rng, (count,), 12, 25))
-    latent = patches + rng.uniform(0, 2.5, (count, 1)) * nearby + 0.35 * rng.standard_normal(td.shape) - 3 * (td < -27)
+    patches = np.where(
+        rng.random((count, 1)) < 0.5, _patches(rng, (count,), 30, 40), _patches(rng, (count,), 12, 25)
+    )
+    latent = (
+        patches
+        + rng.uniform(0, 2.5, (count, 1)) * nearby
+        + 0.35 * rng.standard_normal(td.shape)
+        - 3 * (td < -27)
+    )
     edge = np.quantile(latent, 0.5, axis=1, keepdims=True) + rng.uniform(-0.5, 1.2, (count, 1))
     focal = np.logaddexp(0, 4 * (latent - edge))
     focal = np.minimum(focal / focal.mean(axis=1, keepdims=True), 10)
@@ -172,5 +181,7 @@ def mean_rnfl(rng: Generator, md: Floats, years: Floats, floor_um: float) -> Flo
     above = (42 * 10 ** (md[:, :1] / 22) * rng.lognormal(-0.05, 0.28, (count, 1))).clip(1, 58)
     coupling = 0.07 * rng.lognormal(-0.1, 0.5, (count, 1))
     true = above * np.exp(coupling * (md - md[:, :1])) + rng.normal(-0.3, 0.45, (count, 1)) * years
-    scanned: Floats = floor_um + true.clip(-3) + rng.lognormal(0.6, 0.3, (count, 1)) * rng.standard_normal(md.shape)
+    scanned: Floats = (
+        floor_um + true.clip(-3) + rng.lognormal(0.6, 0.3, (count, 1)) * rng.standard_normal(md.shape)
+    )
     return scanned

@@ -78,7 +78,9 @@ def _field(rng: Generator, eye: Eye, day: date, age: float, read: Floats, strate
         "md": round(md, 2),
         "psd": round(float(found.psd), 2),
         "fovea": float(round(rng.normal(36 + md / 6, 1.2))),
-        "duration_s": float(round((170 if strategy is Strategy.SITA_FASTER else 320) * (1 - md / 60) + rng.normal(0, 15))),
+        "duration_s": float(
+            round((170 if strategy is Strategy.SITA_FASTER else 320) * (1 - md / 60) + rng.normal(0, 15))
+        ),
         "false_positive_pct": float(min(rng.poisson(2.5), 12)),
         "false_negative_pct": float(rng.poisson(2 - min(md, 0) / 3)),
         "fixation_loss_pct": float(min(rng.poisson(5), 18)),
@@ -112,7 +114,9 @@ def _patient(rng: Generator, story: Story, number: int, today: date) -> tuple[Hi
     eyes, both = _eyes(rng, story, years), np.stack([years, years])
     sides = (Eye.OD, Eye.OS) if rng.random() < 0.5 else (Eye.OS, Eye.OD)
     recent = number < len(Story) or rng.random() < 0.9
-    first = cohort.day(-years[-1], today - timedelta(int(rng.integers(1, 120) if recent else rng.integers(400, 1100))))
+    first = cohort.day(
+        -years[-1], today - timedelta(int(rng.integers(1, 120) if recent else rng.integers(400, 1100)))
+    )
     wide, central = cohort.wide_tests(rng, eyes, both), cohort.central_tests(rng, eyes, both)
     td = fields.true_td(eyes, both)
     rnfl = fields.mean_rnfl(rng, cohort.true_md(eyes, both), both, RNFL_FLOORS_UM["cirrus"])
@@ -135,9 +139,14 @@ def _patient(rng: Generator, story: Story, number: int, today: date) -> tuple[Hi
             if too_eager:
                 field.values["false_positive_pct"] = float(rng.integers(18, 36))
             if story is Story.MD_ONLY:
-                field = Exam(side, day, values={k: field.values[k] for k in ("md", "psd")}, pattern=field.pattern)
+                field = Exam(
+                    side, day, values={k: field.values[k] for k in ("md", "psd")}, pattern=field.pattern
+                )
             acuity = rng.normal(0.06, 0.04) + (0.06 * when if story is Story.CATARACT and row == 0 else 0)
-            clinical = {"iop": float(round(usual_iop + rng.normal(0, 1.8))), "acuity_logmar": round(acuity, 1) + 0.0}
+            clinical = {
+                "iop": float(round(usual_iop + rng.normal(0, 1.8))),
+                "acuity_logmar": round(acuity, 1) + 0.0,
+            }
             exams[row] += [field, Exam(side, day, values=clinical | ({"cct": cct} if test == 0 else {}))]
             if (len(years) - test) % 2:
                 if scanned:
@@ -146,7 +155,8 @@ def _patient(rng: Generator, story: Story, number: int, today: date) -> tuple[Hi
                     exams[row].append(_field(rng, side, day, age, central[row, test], strategy))
 
     named = [
-        tuple(replace(exam, id=f"SIM{number}-{exam.eye}-{index}") for index, exam in enumerate(own)) for own in exams
+        tuple(replace(exam, id=f"SIM{number}-{exam.eye}-{index}") for index, exam in enumerate(own))
+        for own in exams
     ]
     born, sex = cohort.day(-eyes.age[0], first), Sex.FEMALE if rng.random() < 0.55 else Sex.MALE
     rows = sorted(range(2), key=sides.__getitem__)
