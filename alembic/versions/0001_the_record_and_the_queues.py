@@ -46,12 +46,17 @@ def upgrade() -> None:
         sa.Column("rapid_worsening_level", sa.Text(), nullable=True),
         sa.Column("central_field", sa.Double(), nullable=True),
         sa.Column("central_field_level", sa.Text(), nullable=True),
+        sa.Column("preliminary", sa.Boolean(), nullable=False),
         sa.Column("needs_10_2", sa.Boolean(), nullable=False),
         sa.Column("flags", sa.Text(), nullable=False),
         sa.Column("task", sa.Text(), nullable=True),
         sa.Column("urgency", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
+    op.create_index("eyes_by_central_field", "eyes", ["central_field", "id"])
+    op.create_index("eyes_by_progression", "eyes", ["progression", "id"])
+    op.create_index("eyes_by_rapid_worsening", "eyes", ["rapid_worsening", "id"])
+    op.create_index(op.f("ix_eyes_last_test"), "eyes", ["last_test"])
     op.create_index(op.f("ix_eyes_patient_id"), "eyes", ["patient_id"])
     op.create_index(op.f("ix_eyes_updated"), "eyes", ["updated"])
     op.create_index(op.f("ix_eyes_urgency"), "eyes", ["urgency"])
@@ -66,6 +71,7 @@ def upgrade() -> None:
         sa.Column("fact", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
+    op.create_index("facts_by_day", "facts", ["day", "patient_id"])
     op.create_index(
         "facts_corrections",
         "facts",
@@ -202,9 +208,12 @@ def upgrade() -> None:
         sa.Column("eye_id", sa.Text(), nullable=False),
         sa.Column("version", sa.Integer(), nullable=False),
         sa.Column("created", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("bundle", sa.Text(), nullable=False),
         sa.Column("result", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("eye_id", "version"),
     )
+    op.create_index(op.f("ix_results_bundle"), "results", ["bundle"])
+    op.create_index(op.f("ix_results_created"), "results", ["created"])
     op.create_table(
         "tokens",
         sa.Column("digest", sa.Text(), nullable=False),

@@ -110,11 +110,12 @@ def _write(
 ) -> None:
     now = datetime.now(UTC)
     changes.sort(key=lambda change: change[0]["id"])
-    connection.execute(_upsert_eye(db), [row | {"updated": now} for row, _ in changes])
     versions = [
-        {"eye_id": row["id"], "version": row["version"], "created": now, "result": data}
+        {"eye_id": row["id"], "version": row["version"], "created": now, "bundle": row.pop("bundle")}
+        | {"result": data}
         for row, data in changes
     ]
+    connection.execute(_upsert_eye(db), [row | {"updated": now} for row, _ in changes])
     connection.execute(results.insert(), versions)
     for destination in destinations:
         due = [
@@ -132,19 +133,21 @@ def _searchable(result: Result) -> dict[str, Any]:
     row = {
         "patient_id": result.patient.id,
         "eye": found.eye.value,
+        "bundle": found.bundle,
         "withdrawn": result.withdrawn,
         "deceased": result.deceased,
         "last_test": found.last_test,
         "next_test": None if wait is None else found.last_test + timedelta(round(wait * DAYS_PER_YEAR / 12)),
         "md": found.md.estimate if found.md else None,
         "md_rate": found.md_rate.estimate if found.md_rate else None,
+        "preliminary": found.central_field is not None and found.central_field.preliminary,
         "needs_10_2": found.central_field is not None and found.central_field.order_test,
-        "flags": "".join(f" {flag.code}" for flag in found.flags) + " ",
+        "flags": "".join(f" {flag.code}" for flag in found.flags if not result.withdrawn) + " ",
         "task": result.task and result.task.value,
         "urgency": urgency(found),
     }
     for model in Model:
-        risk, column = found.risk(model), model.name.lower()
+        risk, column = None if result.withdrawn else found.risk(model), model.name.lower()
         row[column] = risk.probability if risk else None
         row[f"{column}_level"] = risk.level.value if risk else None
     return row

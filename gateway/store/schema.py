@@ -83,6 +83,7 @@ facts = Table(
     Column("key", Text, index=True),  # a report's key
     Column("day", Date),  # a report's date
     Column("fact", LargeBinary, nullable=False),
+    Index("facts_by_day", "day", "patient_id"),
     _partial("facts_corrections", "key", where="kind = 'correction'"),
 )
 
@@ -129,7 +130,7 @@ eyes = Table(
     Column("updated", Moment, nullable=False, index=True),
     Column("withdrawn", Boolean, nullable=False),
     Column("deceased", Boolean, nullable=False),
-    Column("last_test", Date, nullable=False),
+    Column("last_test", Date, nullable=False, index=True),
     Column("next_test", Date),
     Column("md", Double),
     Column("md_rate", Double),
@@ -139,10 +140,13 @@ eyes = Table(
     Column("rapid_worsening_level", Text),
     Column("central_field", Double),
     Column("central_field_level", Text),
+    Column("preliminary", Boolean, nullable=False),  # of the central field
     Column("needs_10_2", Boolean, nullable=False),
     Column("flags", Text, nullable=False),  # " progression too-few-tests "
     Column("task", Text),  # a TaskState
     Column("urgency", Double, nullable=False, index=True),  # the worklist's order, highest first
+    # For _sort=probability.
+    *(Index(f"eyes_by_{risk}", risk, "id") for risk in ("progression", "rapid_worsening", "central_field")),
 )
 
 results = Table(
@@ -150,7 +154,8 @@ results = Table(
     metadata,
     Column("eye_id", Text, primary_key=True),
     Column("version", Integer, primary_key=True),
-    Column("created", Moment, nullable=False),
+    Column("created", Moment, nullable=False, index=True),
+    Column("bundle", Text, nullable=False, index=True),
     Column("result", LargeBinary, nullable=False),
 )
 
