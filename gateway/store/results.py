@@ -16,6 +16,7 @@ from gateway.store import queue, record
 from gateway.store.database import Database
 from gateway.store.queue import PATIENTS, Lease
 from gateway.store.schema import eyes, outbox, results
+from gateway.store.worklist import searchable
 from ml.clinical.exams import DAYS_PER_YEAR
 from ml.results import Model
 
@@ -160,6 +161,7 @@ def _details(chart: Chart | None) -> dict[str, Any]:
     return {
         "family": person.family and record.text(person.family),
         "given": person.given and record.text(person.given),
+        "search": record.text(searchable(chart.patient.number, person.family, person.given)),
         "birth_date": None if person.birth_date_estimated else person.birth_date,
         "sex": person.sex and person.sex.value,
         "deceased": person.deceased,
