@@ -108,7 +108,7 @@ def fold(facts: Iterable[Fact]) -> dict[PatientId, Chart]:
             isinstance(fact, Report)
             and fact.key in corrections
             and any(
-                survivor.get(c.patient, c.patient) != owner and _moves(c, fact) for c in corrections[fact.key]
+                survivor.get(c.patient, c.patient) != owner and moves(c, fact) for c in corrections[fact.key]
             )
         ):
             mine.append(fact)
@@ -128,7 +128,7 @@ def _in_force(decisions: list[F]) -> F | None:
     return decisions[-1] if decisions and not getattr(decisions[-1], "undone", False) else None
 
 
-def _moves(correction: Report, report: Report) -> bool:
+def moves(correction: Report, report: Report) -> bool:
     """Whether a correction filed under another patient takes this report's exam with it."""
     if report.written and report.written > (correction.written or UNDATED):
         return False

@@ -1,9 +1,7 @@
 """The assess job: claim a batch of changed patients, run the models once over all their eyes, and store."""
 
-import tempfile
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import structlog
 
@@ -57,13 +55,10 @@ class Assessor:
         wanted = bundles.active(self._db)
         if wanted == self._wanted:
             return
-        files = {} if wanted is None else bundles.content(self._db, wanted)
+        files = None if wanted is None else bundles.content(self._db, wanted)
         self._wanted = wanted
         try:
-            with tempfile.TemporaryDirectory() as folder:
-                for name, content in files.items():
-                    Path(folder, Path(name).name).write_bytes(content)
-                self.bundle = Bundle.load(None if wanted is None else Path(folder))
+            self.bundle = Bundle.load() if files is None else Bundle.from_files(files)
             log.info("bundle_loaded", bundle=self.bundle.version)
         except IsopterError as refusal:
             log.error("bundle_refused", bundle=wanted, serving=self.bundle.version, cause=str(refusal))

@@ -112,7 +112,7 @@ class _Turns:
 
 def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
     connection.isolation_level = None  # write() begins its own transactions
-    for pragma in "journal_mode=WAL", "synchronous=FULL", "fullfsync=ON", "secure_delete=FAST":
+    for pragma in "journal_mode=WAL", "synchronous=FULL", "fullfsync=ON", "secure_delete=ON":
         connection.execute(f"PRAGMA {pragma}")
 
 

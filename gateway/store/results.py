@@ -138,7 +138,9 @@ def _searchable(result: Result) -> dict[str, Any]:
         "withdrawn": result.withdrawn,
         "deceased": result.deceased,
         "last_test": found.last_test,
-        "next_test": None if wait is None else found.last_test + timedelta(round(wait * DAYS_PER_YEAR / 12)),
+        "next_test": None
+        if wait is None
+        else (found.last_field or found.last_test) + timedelta(round(wait * DAYS_PER_YEAR / 12)),
         "md": found.md.estimate if found.md else None,
         "md_rate": found.md_rate.estimate if found.md_rate else None,
         "preliminary": found.central_field is not None and found.central_field.preliminary,

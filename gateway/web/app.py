@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, FastAPI, Response
 
 from gateway.store.database import StoreUnavailable
 from gateway.store.status import status
-from gateway.web.access import Caller, Scope, require
+from gateway.web.access import Caller, require
 from gateway.web.context import Context, Gateway
 
 router = APIRouter()
@@ -30,7 +30,7 @@ def ready(gateway: Context, response: Response) -> dict[str, str]:
 
 
 @router.get("/api/status")
-def current_status(gateway: Context, _: Annotated[Caller, Depends(require(Scope.READ))]) -> Response:
+def current_status(gateway: Context, _: Annotated[Caller, Depends(require(None))]) -> Response:
     return Response(msgspec.json.encode(status(gateway.db)), media_type="application/json")
 
 
