@@ -2,6 +2,8 @@
 
 import ipaddress
 import ssl
+from datetime import datetime
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import BeforeValidator, FilePath, IPvAnyNetwork, SecretStr
@@ -69,6 +71,13 @@ class Security(Section):
             except OSError as error:
                 raise IsopterError(f"ISOPTER_TLS_CLIENT_CA must hold PEM certificates ({error}).") from None
         return context
+
+
+def expiry(certificates: Path) -> datetime:
+    """When the first of a PEM file's certificates runs out."""
+    from cryptography import x509
+
+    return min(one.not_valid_after_utc for one in x509.load_pem_x509_certificates(certificates.read_bytes()))
 
 
 def is_loopback(host: str) -> bool:

@@ -12,16 +12,19 @@ from dataclasses import dataclass
 import structlog
 import uvicorn
 
+from gateway import metrics
 from gateway.hl7 import listener as mllp
 from gateway.hl7.reader import Reader
 from gateway.intake import Intake
 from gateway.messages import Arrival, Receipt, State
 from gateway.security import Security
 from gateway.settings import Settings
-from gateway.store import tokens
+from gateway.store import backup, tokens
 from gateway.store.database import Database
+from gateway.store.retention import Retention
 from gateway.web.app import create_app
 from gateway.web.context import Gateway
+from gateway.web.issuers import IssuerSettings
 from ml.errors import IsopterError
 
 log = structlog.get_logger()
@@ -42,12 +45,17 @@ async def running(settings: Settings, db: Database, wake: Callable[[], None]) ->
 
     def committed(stored: list[tuple[Arrival, Receipt]]) -> None:
         wake()
+        metrics.count_arrivals(stored)
         log.info("stored", message_ids=[receipt.message_id for _, receipt in stored])
         if held := [receipt.message_id for arrival, receipt in stored if arrival.reading.state is State.HELD]:
             log.warning("held", message_ids=held)
 
     security = Security()
     security.check(settings.host)
+    # A wrong setting must stop the start, and not the first request or sweep that reads it.
+    IssuerSettings(), Retention()
+    if backup.was_moved(db):
+        raise IsopterError("This database was moved to PostgreSQL. Set ISOPTER_DATABASE_URL to the new one.")
     tokens.ensure_admin(db, settings)
     tls, admits = security.context(), security.admits
     async with contextlib.AsyncExitStack() as stack:

@@ -9,9 +9,10 @@ import structlog
 import torch
 
 from gateway.settings import Section, Settings
-from gateway.store import status
+from gateway.store import retention, status
 from gateway.store.database import Database
 from workers.assess import Assessor
+from workers.deliver import Deliverer
 from workers.job import Job
 
 log = structlog.get_logger()
@@ -27,11 +28,13 @@ class Worker:
         torch.set_num_threads(WorkerSettings().worker_threads)
         self._name = f"{socket.gethostname()}:{os.getpid()}"
         self._db = Database.open(settings)
-        self._assessor = Assessor(self._db, [])
+        deliverer = Deliverer(self._db, settings)
+        self._assessor = Assessor(self._db, deliverer.destinations)
         self.assess = Job("assess", self._assessor.run, poll_seconds=0.5)
-        self.deliver = Job("deliver", lambda: 0, poll_seconds=1)
+        self.deliver = Job("deliver", deliverer.run, poll_seconds=1)
         self.assess.after_step = self.deliver.wake
         self._jobs = [self.assess, self.deliver, Job("heartbeat", self._beat, status.HEARTBEAT_SECONDS)]
+        self._jobs.append(Job("expire", lambda: retention.expire(self._db), poll_seconds=3600))
 
     def __enter__(self) -> Self:
         # Torch's objects live for ever, and walking them would slow every collection.

@@ -1,6 +1,7 @@
 """The audit log: who saw which patients, and who changed what. Entries are only ever added."""
 
 import getpass
+import re
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,10 +10,13 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 from msgspec import Struct
 
+from gateway.identity import PatientId
+from gateway.store import messages
 from gateway.store.database import Database, StoreUnavailable
-from gateway.store.schema import audit
+from gateway.store.schema import audit, patients
 
 _PAGE = 2000
+_ID = re.compile("p[0-9a-f]{20}")
 _INSERT = audit.insert()
 
 
@@ -23,6 +27,11 @@ class Entry(Struct, frozen=True):
     action: str
     patients: list[str]
     detail: str
+
+    def __str__(self) -> str:
+        who = f"{len(self.patients):,} patients" if len(self.patients) > 1 else "".join(self.patients)
+        parts = f"{self.at.astimezone():%Y-%m-%d %H:%M:%S}", self.actor or "-", self.action, who, self.detail
+        return "  ".join(filter(None, parts))
 
 
 class Filter(Struct, frozen=True, kw_only=True):
@@ -35,6 +44,13 @@ class Filter(Struct, frozen=True, kw_only=True):
 
 def record(db: Database, actor: str, action: str, patient_ids: Iterable[str] = (), detail: str = "") -> None:
     _write(db, [_row(actor, action, patient_ids, detail)])
+
+
+def write(
+    connection: sa.Connection, actor: str, action: str, patient_ids: Iterable[str], detail: str
+) -> None:
+    """As `record`, within the caller's transaction."""
+    connection.execute(_INSERT, _row(actor, action, patient_ids, detail))
 
 
 def command(db: Database, action: str, patient_ids: Iterable[str] = (), detail: str = "") -> None:
@@ -77,6 +93,16 @@ class Writer:
             _write(self._db, rows)
 
 
+def patient_ids(db: Database, number_or_id: str) -> tuple[str, ...]:
+    """What to search for. Entries outlive an erasure, so the number need not be a stored patient's."""
+    if _ID.fullmatch(number_or_id):
+        return (number_or_id,)
+    with db.read() as connection:
+        authorities = connection.scalars(sa.select(patients.c.authority).distinct())
+        possible = {PatientId(authority, number_or_id).id for authority in authorities}
+    return tuple(possible.union(messages.patient_ids(db, number_or_id)))
+
+
 def search(db: Database, wanted: Filter, limit: int = 100, before: int | None = None) -> list[Entry]:
     """Newest first. For the next page, pass the last entry's id as `before`."""
     query = sa.select(audit).order_by(audit.c.id.desc()).limit(limit)
@@ -94,8 +120,7 @@ def search(db: Database, wanted: Filter, limit: int = 100, before: int | None = 
     if wanted.until:
         query = query.where(audit.c.at < wanted.until)
     with db.read() as connection:
-        rows = connection.execute(query)
-        return [Entry(r.id, r.at, r.actor, r.action, r.patients.split(), r.detail) for r in rows]
+        return [Entry(*row[:4], row[4].split(), row[5]) for row in connection.execute(query)]
 
 
 def export(db: Database, wanted: Filter) -> Iterator[Entry]:

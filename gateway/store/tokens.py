@@ -29,6 +29,7 @@ class Scope(StrEnum):
     READ = "read"
     REVIEW = "review"
     ADMIN = "admin"
+    MONITOR = "monitor"  # counts and ages, and nothing about any patient
 
 
 class Token(Struct, frozen=True):

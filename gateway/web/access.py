@@ -11,13 +11,17 @@ from concurrent.futures import Future
 from functools import cache
 from typing import Annotated
 
+import jwt
 from fastapi import Depends, HTTPException, Request, Response
 from starlette.concurrency import run_in_threadpool
 
+from gateway import metrics
+from gateway.security import Security
 from gateway.store import audit, sessions, tokens
 from gateway.store.database import Database
 from gateway.store.tokens import Scope
 from gateway.web.credentials import Credentials, Guesses, Identity
+from gateway.web.issuers import IssuerSettings, KeysUnavailable
 
 __all__ = ["Caller", "Scope", "one_time_code", "require", "sign_in", "sign_in_once", "sign_out"]
 
@@ -50,11 +54,17 @@ class Caller:
 def require(scope: Scope | None) -> Callable[..., Awaitable[Caller]]:
     """A dependency that gives the caller, or raises 401, 403 or 429. With None, any scope will do."""
 
-    async def allowed(caller: Annotated[Caller, Depends(_caller, scope="function")]) -> Caller:
-        if scope and scope not in caller.scopes:
-            caller.audit("refused", detail=f"lacks the scope {scope}")
-            challenge = f'Bearer error="insufficient_scope", scope="{scope}"'
-            raise HTTPException(403, f"This needs the scope '{scope}'.", {"WWW-Authenticate": challenge})
+    async def allowed(
+        request: Request, caller: Annotated[Caller, Depends(_caller, scope="function")]
+    ) -> Caller:
+        if not caller.scopes or (scope and scope not in caller.scopes):
+            needed = scope or Scope.MONITOR
+            caller.audit("refused", detail=f"lacks the scope {needed}")
+            challenge = {"WWW-Authenticate": 'Bearer error="insufficient_scope"'}
+            raise _refusal(403, f"This needs the scope '{needed}'.", challenge)
+        if scope is Scope.SEND and not _gate(request).security.admits(address := _address(request)):
+            caller.audit("refused", detail=f"{address} is not an allowed sender")
+            raise _refusal(403, f"{address} is not in ISOPTER_ALLOWED_SENDERS.")
         return caller
 
     return allowed
@@ -94,31 +104,44 @@ class _Gate:
     def __init__(self, db: Database) -> None:
         self.db = db
         self.log = audit.Writer(db)
-        self.credentials = Credentials(db)
+        self.credentials = Credentials(db, settings := IssuerSettings())
+        self.behind_tls = settings.public_url is not None and settings.public_url.scheme == "https"
         self.guesses = Guesses()
+        self.security = Security()
+
+    async def check_bearer(self, request: Request, secret: str) -> Identity:
+        try:
+            return await self.credentials.signed(secret, request) or await self.check_token(request, secret)
+        except jwt.PyJWTError as fault:
+            self._failed(request, secret)
+            raise _unknown(f"The token is refused. {fault}.") from None
+        except KeysUnavailable as outage:
+            raise HTTPException(503, str(outage), {"Retry-After": "10"}) from None
 
     async def check_token(self, request: Request, secret: str) -> Identity:
-        address = request.client.host if request.client else ""
-        limited = self.guesses.too_many(address)
+        limited = self.guesses.too_many(_address(request))
         # A long token cannot be guessed, so a neighbour's mistakes need not lock its holder out.
         may_try = not limited or len(secret) >= tokens.STRONG_LENGTH
         if may_try and (identity := await self.credentials.token(secret)):
             return identity
         if limited:
             wait = {"Retry-After": str(Guesses.SECONDS)}
-            raise HTTPException(429, "Too many wrong tokens. Try again in a minute.", wait)
-        if self.guesses.add(address, secret):
-            self.log.submit("", "sign-in-failed", (), f"from {address}")
+            raise _refusal(429, "Too many wrong tokens. Try again in a minute.", wait)
+        self._failed(request, secret)
         raise _unknown("The token is not known, or was revoked.")
+
+    def _failed(self, request: Request, secret: str) -> None:
+        address = _address(request)
+        if not self.guesses.too_many(address) and self.guesses.add(address, secret):
+            self.log.submit("", "sign-in-failed", (), f"from {address}")
 
     async def open_session(self, request: Request, response: Response, name: str, token_digest: str) -> None:
         kind = sessions.Kind.SESSION
         secret = await run_in_threadpool(sessions.begin, self.db, kind, token_digest, SESSION_SECONDS)
         await run_in_threadpool(audit.record, self.db, name, "sign-in")
+        secure = self.behind_tls or request.url.scheme == "https"
         # Lax, not strict: a link from the patient's record must open the console signed in.
-        response.set_cookie(
-            COOKIE, secret, secure=request.url.scheme == "https", httponly=True, samesite="lax"
-        )
+        response.set_cookie(COOKIE, secret, secure=secure, httponly=True, samesite="lax")
 
 
 def _gate(request: Request) -> _Gate:
@@ -133,7 +156,10 @@ async def _caller(request: Request) -> AsyncIterator[Caller]:
     gate = _gate(request)
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
-        caller = Caller(await gate.check_token(request, bearer.strip()), gate.log)
+        caller = Caller(await gate.check_bearer(request, bearer.strip()), gate.log)
+        # A single-sign-on proxy turns a browser's cookie into a bearer token, whichever site asks.
+        if request.method not in _SAFE_METHODS and "cookie" in request.headers:
+            _refuse_other_sites(request)
     elif (secret := request.cookies.get(COOKIE)) and (identity := await gate.credentials.session(secret)):
         caller = Caller(identity, gate.log, csrf=tokens.digest(CSRF_FIELD + secret))
         if request.method not in _SAFE_METHODS:
@@ -150,13 +176,22 @@ async def _refuse_forgery(request: Request, expected: str) -> None:
     _refuse_other_sites(request)
     sent = request.headers.get(CSRF_HEADER) or (await request.form()).get(CSRF_FIELD)
     if not isinstance(sent, str) or not hmac.compare_digest(sent.encode(), expected.encode()):
-        raise HTTPException(403, "The form is out of date. Load the page again, and repeat the change.")
+        raise _refusal(403, "The form is out of date. Load the page again, and repeat the change.")
 
 
 def _refuse_other_sites(request: Request) -> None:
     if request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
-        raise HTTPException(403, "The request came from another site.")
+        raise _refusal(403, "The request came from another site.")
 
 
 def _unknown(text: str) -> HTTPException:
-    return HTTPException(401, text, {"WWW-Authenticate": "Bearer"})
+    return _refusal(401, text, {"WWW-Authenticate": "Bearer"})
+
+
+def _refusal(status: int, text: str, headers: dict[str, str] | None = None) -> HTTPException:
+    metrics.REFUSALS.labels(status).inc()
+    return HTTPException(status, text, headers)
+
+
+def _address(request: Request) -> str:
+    return request.client.host if request.client else ""

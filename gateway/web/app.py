@@ -3,10 +3,14 @@
 from typing import Annotated
 
 import msgspec
-from fastapi import APIRouter, Depends, FastAPI, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.exception_handlers import http_exception_handler
+from starlette.exceptions import HTTPException
 
+from gateway.fhir import api, replies
 from gateway.store.database import StoreUnavailable
 from gateway.store.status import status
+from gateway.web import monitoring
 from gateway.web.access import Caller, require
 from gateway.web.context import Context, Gateway
 
@@ -34,8 +38,23 @@ def current_status(gateway: Context, _: Annotated[Caller, Depends(require(None))
     return Response(msgspec.json.encode(status(gateway.db)), media_type="application/json")
 
 
+async def _failed(request: Request, error: Exception) -> Response:
+    """An unforeseen error's text may quote a patient's data, so it is never shown."""
+    if isinstance(error, StoreUnavailable):
+        error = HTTPException(503, "The database is unavailable. Try again shortly.", {"Retry-After": "5"})
+    elif not isinstance(error, HTTPException):
+        error = HTTPException(500, "Isopter could not answer. Its log says where it failed.")
+    if replies.is_fhir(request.url.path):
+        return replies.error_response(error)
+    return await http_exception_handler(request, error)
+
+
 def create_app(gateway: Gateway) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.state.gateway = gateway
+    for kind in HTTPException, StoreUnavailable, Exception:
+        app.add_exception_handler(kind, _failed)
     app.include_router(router)
+    app.include_router(monitoring.router)
+    app.include_router(api.router)
     return app

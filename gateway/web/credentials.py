@@ -1,15 +1,20 @@
 """Turning a token or a session into a name and scopes."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import Generic, TypeVar
 
 from msgspec import Struct
 from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
 
 from gateway.store import sessions, tokens
 from gateway.store.database import Database
 from gateway.store.tokens import Scope, Token
+from gateway.web.grants import granted
+from gateway.web.issuers import Claims, Issuers, IssuerSettings
 
+T = TypeVar("T")
 _IMPLIED = {Scope.ADMIN: set(Scope), Scope.REVIEW: {Scope.READ}}
 
 
@@ -18,35 +23,59 @@ class Identity(Struct, frozen=True):
     scopes: frozenset[Scope]
 
 
-def identity(token: Token) -> Identity:
-    return Identity(token.name, token.scopes.union(*(_IMPLIED.get(scope, ()) for scope in token.scopes)))
-
-
 class Credentials:
-    """Remembers each good credential for a moment, so that a busy client does not cost a query a request."""
-
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, settings: IssuerSettings) -> None:
         self._db = db
-        self._trusted: dict[tuple[str, str], tuple[float, Identity]] = {}
+        self._issuers = Issuers(settings)
+        self._tokens = _Recent[Token]()
+        self._sessions = _Recent[Token]()
+        self._signed = _Recent[Claims]()
 
     async def token(self, secret: str) -> Identity | None:
-        return await self._check("token", secret, lambda: tokens.find(self._db, tokens.digest(secret)))
+        token = await self._tokens.get(secret, lambda: tokens.find(self._db, tokens.digest(secret)))
+        return token and _identity(token.name, token.scopes)
 
     async def session(self, secret: str) -> Identity | None:
-        return await self._check("session", secret, lambda: sessions.find(self._db, secret))
+        token = await self._sessions.get(secret, lambda: sessions.find(self._db, secret))
+        return token and _identity(token.name, token.scopes)
 
     def forget_session(self, secret: str) -> None:
-        self._trusted.pop(("session", secret), None)
+        self._sessions.forget(secret)
 
-    async def _check(self, kind: str, secret: str, find: Callable[[], Token | None]) -> Identity | None:
-        now = time.monotonic()
-        if (trusted := self._trusted.get((kind, secret))) and now < trusted[0]:
-            return trusted[1]
-        if not (token := await run_in_threadpool(find)):
+    async def signed(self, secret: str, request: Request) -> Identity | None:
+        """None unless it is a JWT that names a trusted issuer. If it then fails its checks, this raises."""
+        issuers, path = self._issuers, request.scope["path"]
+        if secret.count(".") != 2 or not (issuer := issuers.issuer_of(secret)):
             return None
-        self._trusted = {key: kept for key, kept in self._trusted.items() if now < kept[0]}
-        self._trusted[kind, secret] = now + tokens.TRUST_SECONDS, identity(token)
-        return identity(token)
+        if issuer in issuers.clients and f"{path}/".startswith("/cds-services/"):
+            await run_in_threadpool(issuers.cds_call, secret, issuer, path)
+            return _identity(f"cds:{issuer}", {Scope.READ})
+        claims = await self._signed.get(secret, lambda: issuers.access_token(secret)) or {}
+        name = claims.get("sub") or claims.get("client_id") or claims.get("azp") or ""
+        return _identity(f"oidc:{name}", granted(claims, issuers.settings.oidc_roles, request))
+
+
+def _identity(name: str, scopes: Collection[Scope]) -> Identity:
+    return Identity(name, frozenset(scopes).union(*(_IMPLIED.get(scope, ()) for scope in scopes)))
+
+
+class _Recent(Generic[T]):
+    """Remembers each good credential for a moment, so that a busy client does not cost a check a request."""
+
+    def __init__(self) -> None:
+        self._trusted: dict[str, tuple[float, T]] = {}
+
+    async def get(self, secret: str, check: Callable[[], T | None]) -> T | None:
+        now = time.monotonic()
+        if (trusted := self._trusted.get(secret)) and now < trusted[0]:
+            return trusted[1]
+        if found := await run_in_threadpool(check):
+            self._trusted = {key: kept for key, kept in self._trusted.items() if now < kept[0]}
+            self._trusted[secret] = now + tokens.TRUST_SECONDS, found
+        return found
+
+    def forget(self, secret: str) -> None:
+        self._trusted.pop(secret, None)
 
 
 class Guesses:
