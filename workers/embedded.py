@@ -15,6 +15,7 @@ import structlog
 
 from gateway import logs
 from gateway.settings import Settings
+from ml.errors import IsopterError
 
 log = structlog.get_logger()
 
@@ -73,7 +74,12 @@ def main() -> None:
     os.set_blocking(0, True)
     from workers.worker import Worker
 
-    with Worker(Settings()) as worker:
+    try:
+        worker = Worker(Settings())
+    except IsopterError as error:
+        log.error("worker_cannot_start", cause=str(error))
+        sys.exit(1)
+    with worker:
         while os.read(0, 65536):
             worker.assess.wake()
 

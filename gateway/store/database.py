@@ -51,8 +51,7 @@ class Database:
             raise IsopterError("ISOPTER_DATABASE_URL must start with postgresql:// or sqlite:///")
 
     @classmethod
-    def open(cls, settings: Settings) -> Self:
-        """Connect, and bring the schema up to date."""
+    def connect(cls, settings: Settings) -> Self:
         if settings.database_url:
             try:
                 url = sa.make_url(settings.database_url.get_secret_value())
@@ -62,7 +61,12 @@ class Database:
                 ) from None
         else:
             url = sa.URL.create("sqlite", database=str(settings.private_dir() / "isopter.db"))
-        db = cls(url)
+        return cls(url)
+
+    @classmethod
+    def open(cls, settings: Settings) -> Self:
+        """Connect, and bring the schema up to date."""
+        db = cls.connect(settings)
         with db.read() as connection:
             behind = migrations.is_behind(connection)
         if behind:

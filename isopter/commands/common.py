@@ -1,6 +1,7 @@
 """What several commands share."""
 
 import os
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -37,3 +38,15 @@ def existing_database(data_dir: Path | None) -> "Database":
             f"There is no database in {chosen.data_dir}. Give --data-dir, or set ISOPTER_DATABASE_URL."
         )
     return Database.open(chosen)
+
+
+def moment(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text).astimezone()
+    except ValueError:
+        raise typer.BadParameter("write it as 2024-03-12 or 2024-03-12T09:30") from None
+
+
+def printable(text: str) -> str:
+    """A sender's text must not steer the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from isopter.commands.common import DataDir, existing_database, settings
+from isopter.commands.common import DataDir, existing_database, moment, printable, settings
 from ml.errors import IsopterError
 
 if TYPE_CHECKING:
@@ -31,13 +31,6 @@ class Work(StrEnum):
     MESSAGE = "message"
     EYE = "eye"
     DELIVERY = "delivery"
-
-
-def _moment(text: str) -> datetime:
-    try:
-        return datetime.fromisoformat(text).astimezone()
-    except ValueError:
-        raise typer.BadParameter("write it as 2024-03-12 or 2024-03-12T09:30") from None
 
 
 def _age(seconds: float) -> str:
@@ -86,10 +79,10 @@ def status(
 @app.command()
 def replay(
     since: Annotated[
-        datetime | None, typer.Option(parser=_moment, metavar="TIME", help="Received from.")
+        datetime | None, typer.Option(parser=moment, metavar="TIME", help="Received from.")
     ] = None,
     until: Annotated[
-        datetime | None, typer.Option(parser=_moment, metavar="TIME", help="Received before.")
+        datetime | None, typer.Option(parser=moment, metavar="TIME", help="Received before.")
     ] = None,
     sender: Annotated[str | None, typer.Option(help="As the console and `isopter parked` name it.")] = None,
     patient: Annotated[str | None, typer.Option(help="A patient's number.")] = None,
@@ -111,7 +104,7 @@ def replay(
     from gateway import replay as replays
     from gateway.messages import State
     from gateway.readers import Readers
-    from gateway.store import audit, messages
+    from gateway.store import audit, messages, outbox
 
     db = existing_database(data_dir)
     if patient and not messages.patient_ids(db, patient):
@@ -129,6 +122,9 @@ def replay(
         if reassess:
             count = sum(replays.reassess(db, patient, dry_run))
             typer.echo(f"{count:,} patients {'would be' if dry_run else 'are'} queued for assessment.")
+        if resend:
+            count = outbox.resend(db, messages.patient_ids(db, patient) if patient else None, dry_run)
+            typer.echo(f"{count:,} deliveries {'would be' if dry_run else 'are'} queued again.")
         return
     ids = tuple(message) if message else None
     selection = messages.Selection(since, until, sender, patient, state and State(state), ids=ids)
@@ -153,16 +149,11 @@ def _run(replay: "Replay", dry_run: bool) -> None:
             outcomes["left as read, since the body has expired"] += step.expired
             outcomes.update(change.outcome for change in step.changes)
             for change in step.changes[: max(_CHANGES_SHOWN - changed, 0)]:
-                typer.echo(_printable(str(change)))
+                typer.echo(printable(str(change)))
             changed += len(step.changes)
     typer.echo(f"{changed:,} of {replay.total:,} messages {'would change' if dry_run else 'changed'}.")
     for outcome, count in (+outcomes).most_common():
         typer.echo(f"  {count:,} {outcome}")
-
-
-def _printable(text: str) -> str:
-    """A sender's text must not steer the terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 Ids = Annotated[list[str] | None, typer.Argument(help="As `isopter parked list` shows them.")]
@@ -190,7 +181,7 @@ def list_parked(
     audit.command(db, "list parked", {item.patient_id for item in items if item.patient_id})
     for item in items:
         since = f"{item.since.astimezone():%Y-%m-%d %H:%M}"
-        typer.echo(_printable(f"{item.work} {item.id}  {since}  {item.about}  {item.cause}"))
+        typer.echo(printable(f"{item.work} {item.id}  {since}  {item.about}  {item.cause}"))
     if not items:
         typer.echo("Nothing is parked.")
 
