@@ -12,9 +12,12 @@ import httpx
 import msgspec
 from pydantic import Field, FilePath, HttpUrl, SecretStr, model_validator
 
+from gateway.delivery import Unavailable
 from gateway.fhir.terms import FHIR_JSON, Json
 from gateway.settings import Section
 from ml.errors import IsopterError
+
+__all__ = ["Client", "Refused", "ServerSettings", "Unavailable", "retry_after"]
 
 # httpx logs each URL, and a search's URL holds a patient's number.
 logging.getLogger("httpx").setLevel(logging.WARNING)
@@ -34,7 +37,8 @@ class ServerSettings(Section):
 
     fhir_ca_file: FilePath | None = None
     fhir_client_certificate: FilePath | None = None  # PEM, with its key
-    fhir_timeout_seconds: float = Field(60, gt=0, le=120)
+    # Short, so that work resumes within 30 s of a hung server's return.
+    fhir_timeout_seconds: float = Field(default=15, gt=0, le=60)
 
     @model_validator(mode="after")
     def _one_way_to_sign_in(self) -> Self:
@@ -44,15 +48,6 @@ class ServerSettings(Section):
         if any(smart) and self.fhir_token:
             raise ValueError("set ISOPTER_FHIR_TOKEN or ISOPTER_FHIR_CLIENT_ID, not both")
         return self
-
-
-class Unavailable(IsopterError):
-    """The server takes nothing just now, whatever is sent. The text holds no patient data."""
-
-    def __init__(self, cause: str, retry_after: float | None = None, status: int | None = None) -> None:
-        super().__init__(cause)
-        self.retry_after = retry_after
-        self.status = status
 
 
 class Refused(IsopterError):

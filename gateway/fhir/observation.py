@@ -6,7 +6,7 @@ import msgspec
 
 from gateway import codes
 from gateway.facts import Status
-from gateway.fhir.terms import DEFINITIONS, HL7, IDENTIFIERS, Json, coded, concept, narrative, quantity
+from gateway.fhir.terms import DEFINITIONS, HL7, Json, coded, concept, identified, narrative, quantity
 from gateway.findings import Layer, as_tested
 from ml.clinical.exams import MEASURES, SENSITIVITY, TOTAL_DEVIATION, Exam, Eye, Kind
 from ml.clinical.grids import Pattern
@@ -25,12 +25,8 @@ def observation(id: str, exam: Exam, status: Status, subject: Json) -> Json:
     """The components are already encoded, so only msgspec can write the result."""
     title = f"{STUDY_NAMES[exam.kind]}{f' {exam.pattern}' if exam.pattern else ''}, {exam.eye.side} eye"
     values = [f"{MEASURES[name].label}: {_shown(name, value)}" for name, value in exam.values.items()]
-    resource: Json = {
-        "resourceType": "Observation",
-        "id": id,
-        "meta": {"profile": [f"{DEFINITIONS}/eye-exam"]},
+    resource = identified("Observation", id, "eye-exam") | {
         "text": narrative(f"{title}, {exam.day}", items=values),
-        "identifier": [{"system": f"{IDENTIFIERS}/exam", "value": id}],
         "status": STATUSES[status],
         "category": _CATEGORY,
         "code": coded(codes.code_for(codes.STUDIES, exam.kind), STUDY_NAMES[exam.kind]),

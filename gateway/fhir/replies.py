@@ -48,6 +48,10 @@ def outcome(*issues: Json) -> Json:
     return {"resourceType": "OperationOutcome", "issue": list(issues)}
 
 
+def is_fhir(path: str) -> bool:
+    return path == "/fhir" or path.startswith("/fhir/")
+
+
 def error_response(error: HTTPException) -> FhirResponse:
     code = error.code if isinstance(error, FhirError) else _ISSUE_TYPES.get(error.status_code, "exception")
     return FhirResponse(outcome(issue(code, str(error.detail))), error.status_code, error.headers)

@@ -6,6 +6,7 @@ from typing import Any
 
 from fhir_profiles import CANONICAL
 from gateway.codes import URIS, Code
+from ml.results import FlagCode, Model
 
 Json = dict[str, Any]
 
@@ -23,6 +24,13 @@ AI_ASSERTED = {
 }
 # On all that is written back, so that Isopter never takes its own copies for new exams.
 OWN_TAG = {"system": f"{SYSTEMS}/origin", "code": "isopter"}
+# The flags that one model alone raises. The rest are about the eye or its tests.
+FLAG_MODELS = {
+    FlagCode.RAPID_WORSENING: Model.RAPID_WORSENING,
+    FlagCode.ACCELERATION: Model.PROGRESSION,
+    FlagCode.PROGRESSION: Model.PROGRESSION,
+    FlagCode.CENTRAL_LOSS: Model.CENTRAL_FIELD,
+}
 
 
 def concept(system: str, code: str, text: str | None = None) -> Json:
@@ -47,3 +55,21 @@ def narrative(*paragraphs: str, items: list[str] | None = None) -> Json:
     if items:
         body += f"<ul>{''.join([f'<li>{escape(item, quote=False)}</li>' for item in items])}</ul>"
     return {"status": "generated", "div": f'<div xmlns="http://www.w3.org/1999/xhtml">{body}</div>'}
+
+
+def extension(name: str, **value: Any) -> Json:
+    return {"url": f"{DEFINITIONS}/{name}", **value}
+
+
+def identified(kind: str, id: str, profile: str) -> Json:
+    """How each of our resources starts. Its identifier survives a copy to a server that changes ids."""
+    return {
+        "resourceType": kind,
+        "id": id,
+        "meta": {"profile": [f"{DEFINITIONS}/{profile}"]},
+        "identifier": [identifier(id)],
+    }
+
+
+def identifier(id: str) -> Json:
+    return {"system": IDENTIFIERS, "value": id}

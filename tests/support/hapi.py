@@ -6,8 +6,6 @@ each test makes patients of its own.
 
 import fcntl
 import os
-import shutil
-import socket
 import subprocess
 import time
 from contextlib import suppress
@@ -19,6 +17,7 @@ import msgspec
 import pytest
 
 import fhir_profiles
+from tests.support.programs import free_port, program
 
 SOURCE = Path(__file__).parents[1] / "hapi"
 TARGET = SOURCE / "target"
@@ -56,8 +55,7 @@ class Hapi:
     """With `durable`, what it has acknowledged survives stop() and start()."""
 
     def __init__(self, folder, durable=False, options=QUICK_START):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         self.url = f"http://127.0.0.1:{port}/fhir"
         self.log = Path(folder) / "hapi.log"
         self.process = None
@@ -108,9 +106,8 @@ class Validator:
 
 
 def _need_java():
-    if missing := [program for program in ("java", "javac", "mvn") if not shutil.which(program)]:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop(f"HAPI FHIR needs {', '.join(missing)}")
+    for name in "java", "javac", "mvn":
+        program(name)
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,174 @@
+"""Reading and searching at /fhir."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from email.utils import format_datetime
+from hashlib import blake2b
+from typing import Annotated
+from urllib.parse import urlencode
+
+from fastapi import APIRouter, Depends, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from gateway.fhir.capability import capability_statement
+from gateway.fhir.query import Parameter, Query, Site, cursor, instants, read_query
+from gateway.fhir.replies import FhirError, FhirResponse
+from gateway.fhir.shelves import SHELVES
+from gateway.fhir.shelves.shelf import Found, Page, Shelf
+from gateway.fhir.terms import Json, instant
+from gateway.identity import Authorities
+from gateway.web.access import Caller, Scope, require
+from gateway.web.context import Gateway
+
+router = APIRouter(prefix="/fhir")
+Reader = Annotated[Caller, Depends(require(Scope.READ))]
+Pairs = Sequence[tuple[str, str]]
+
+_ID = re.compile(r"[A-Za-z0-9.-]{1,64}")
+_SINCE = {"_since": Parameter("date", "since", lambda text, site: instants(f"ge{text}", site), "")}
+
+
+@router.get("/metadata")
+async def metadata(request: Request) -> Response:
+    return FhirResponse(capability_statement(_site(request).base))
+
+
+@router.get("/{kind}")
+def search(request: Request, caller: Reader) -> Response:
+    return _search(request, caller, request.query_params.multi_items())
+
+
+@router.post("/{kind}/_search")
+async def search_by_form(request: Request, caller: Reader) -> Response:
+    """The same search, with the patient's number kept out of the URL and so out of a proxy's log."""
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if kind != "application/x-www-form-urlencoded" and (
+        kind or request.headers.get("content-length", "0") != "0"
+    ):
+        raise FhirError(415, "not-supported", "Send the parameters as application/x-www-form-urlencoded.")
+    form = [(name, str(value)) for name, value in (await request.form()).multi_items()]
+    return await run_in_threadpool(_search, request, caller, [*request.query_params.multi_items(), *form])
+
+
+@router.get("/{kind}/_history")
+@router.get("/{kind}/{id}/_history")
+def history(request: Request, caller: Reader) -> Response:
+    site, shelf, id = _site(request), _shelf(request), request.path_params.get("id")
+    pairs = request.query_params.multi_items()
+    query = read_query(pairs, _SINCE, (), site)
+    if query.total:
+        raise FhirError(400, "not-supported", "A history is not counted.")
+    since = max((span.low for criterion in query.criteria for span in criterion.values), default=None)
+    page = shelf.history(site, id, since, query) if id is None or _ID.fullmatch(id) else Page([])
+    if id is not None and not page.found:
+        _existing(site, shelf, id, None)
+    entries = [_entry(site, found) | _as_written(found.resource) for found in page.found]
+    _audit(caller, "fhir-history", shelf, page.found)
+    url = f"{site.base}/{shelf.kind}/{f'{id}/' if id else ''}_history"
+    return FhirResponse(_bundle("history", url, pairs, page, entries, _whole(query, page)))
+
+
+@router.get("/{kind}/{id}")
+@router.get("/{kind}/{id}/_history/{version}")
+def read(request: Request, caller: Reader) -> Response:
+    site, shelf = _site(request), _shelf(request)
+    if (
+        request.scope["query_string"]
+        and read_query(request.query_params.multi_items(), {}, (), site) != Query()
+    ):
+        raise FhirError(400, "not-supported", "A read takes no parameter but _format.")
+    found = _existing(site, shelf, request.path_params["id"], request.path_params.get("version"))
+    _audit(caller, "fhir-read", shelf, [found])
+    response, meta = FhirResponse(found.resource), found.resource["meta"]
+    tag = meta.get("versionId") or blake2b(response.body, digest_size=8).hexdigest()
+    headers = {"ETag": f'W/"{tag}"'}
+    if "lastUpdated" in meta:
+        headers["Last-Modified"] = format_datetime(datetime.fromisoformat(meta["lastUpdated"]), usegmt=True)
+    if f'"{tag}"' in request.headers.get("if-none-match", ""):
+        return Response(status_code=304, headers=headers)
+    response.headers.update(headers)
+    return response
+
+
+def _site(request: Request) -> Site:
+    asked = request.query_params.get("_format") or request.headers.get("accept", "*")
+    if "json" not in asked.lower() and "*" not in asked:
+        raise FhirError(406, "not-supported", "Isopter answers in JSON alone: application/fhir+json.")
+    gateway: Gateway = request.app.state.gateway
+    base = f"{request.base_url}fhir"
+    return Site(gateway.db, Authorities(gateway.settings), gateway.settings.timezone, base)
+
+
+def _shelf(request: Request) -> Shelf:
+    if shelf := SHELVES.get(request.path_params["kind"]):
+        return shelf
+    raise FhirError(404, "not-supported", f"The types of resource here are {', '.join(SHELVES)}.")
+
+
+def _existing(site: Site, shelf: Shelf, id: str, version: str | None) -> Found:
+    well_formed = _ID.fullmatch(id) and re.fullmatch("[0-9]{1,9}", version or "0")
+    found = shelf.read(site, id, int(version) if version else None) if well_formed else None
+    if found is None:
+        raise FhirError(404, "not-found", f"No {shelf.kind} has this id{' and version' if version else ''}.")
+    return found
+
+
+def _search(request: Request, caller: Caller, pairs: Pairs) -> Response:
+    site, shelf = _site(request), _shelf(request)
+    query = read_query(pairs, shelf.parameters, [f"{shelf.kind}:{name}" for name in shelf.includes], site)
+    page = shelf.search(site, query) if query.count else Page([])
+    total = shelf.count(site, query) if query.total else _whole(query, page)
+    included = _included(site, shelf, query, page)
+    entries = [
+        _entry(site, found) | {"search": {"mode": mode}}
+        for mode, some in (("match", page.found), ("include", included))
+        for found in some
+    ]
+    _audit(caller, "fhir-search", shelf, page.found, sorted({name for name, _ in pairs}))
+    return FhirResponse(_bundle("searchset", f"{site.base}/{shelf.kind}", pairs, page, entries, total))
+
+
+def _included(site: Site, shelf: Shelf, query: Query, page: Page) -> list[Found]:
+    wanted = defaultdict(set)
+    for include in query.includes:
+        element = shelf.includes[include.partition(":")[2]]
+        for found in page.found:
+            kind, id = found.resource[element]["reference"].split("/")
+            wanted[kind].add(id)
+    return [found for kind, ids in wanted.items() for found in SHELVES[kind].read_many(site, sorted(ids))]
+
+
+def _whole(query: Query, page: Page) -> int | None:
+    """The total, where it costs nothing to know."""
+    return len(page.found) if query.cursor is None and page.next is None else None
+
+
+def _entry(site: Site, found: Found) -> Json:
+    resource = found.resource
+    return {"fullUrl": f"{site.base}/{resource['resourceType']}/{resource['id']}", "resource": resource}
+
+
+def _as_written(resource: Json) -> Json:
+    return {
+        "request": {"method": "PUT", "url": f"{resource['resourceType']}/{resource['id']}"},
+        "response": {"status": "201 Created" if resource["meta"].get("versionId") == "1" else "200 OK"},
+    }
+
+
+def _bundle(type: str, url: str, pairs: Pairs, page: Page, entries: list[Json], total: int | None) -> Json:
+    links = [{"relation": "self", "url": f"{url}?{urlencode(pairs)}" if pairs else url}]
+    if page.next:
+        onward = [*(pair for pair in pairs if pair[0] != "_cursor"), ("_cursor", cursor(page.next))]
+        links.append({"relation": "next", "url": f"{url}?{urlencode(onward)}"})
+    bundle: Json = {"resourceType": "Bundle", "type": type, "timestamp": instant(datetime.now(UTC))}
+    if total is not None:
+        bundle["total"] = total
+    return bundle | {"link": links} | ({"entry": entries} if entries else {})
+
+
+def _audit(caller: Caller, action: str, shelf: Shelf, shown: list[Found], names: Sequence[str] = ()) -> None:
+    """The names of the parameters are kept, and never their values."""
+    patients = {found.patient_id for found in shown if found.patient_id}
+    caller.audit(action, sorted(patients), " ".join([shelf.kind, *names]))

@@ -1,0 +1,186 @@
+"""A search's parameters, read strictly: one that was ignored would widen the search without a word."""
+
+import base64
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import tzinfo
+from typing import Any, NamedTuple
+
+import msgspec
+
+from gateway.fhir import values
+from gateway.fhir.replies import FhirError
+from gateway.fhir.terms import IDENTIFIERS
+from gateway.identity import Authorities
+from gateway.store.database import Database
+from gateway.store.search import Criterion, Identifier, Key, Order
+
+DEFAULT_COUNT, MAX_COUNT = 50, 500
+MAX_VALUES = 200
+
+
+class Site(NamedTuple):
+    """What a request is answered from."""
+
+    db: Database
+    authorities: Authorities
+    zone: tzinfo | None
+    base: str
+
+
+class Parameter(NamedTuple):
+    type: str  # FHIR's: token, reference, date, number or string
+    field: str  # the store's
+    read: Callable[[str, Site], Iterable[Any]]  # one value -> the stored values that it matches
+    about: str
+    sorts: Any = None  # the type of the sorted value, if it can be sorted by
+
+
+@dataclass
+class Query:
+    criteria: list[Criterion] = field(default_factory=list)
+    order: list[Order] = field(default_factory=list)
+    order_types: list[type] = field(default_factory=list)
+    count: int = DEFAULT_COUNT
+    cursor: str | None = None
+    total: bool = False
+    includes: list[str] = field(default_factory=list)
+
+    def after(self, *types: Any) -> Key | None:
+        """The key of the last page's last resource, whose values have these types."""
+        if self.cursor is None:
+            return None
+        try:
+            parts = msgspec.json.decode(base64.urlsafe_b64decode(self.cursor + "=="), type=list)
+            if any(isinstance(part, str) and not part.isprintable() for part in parts):
+                raise ValueError
+            return tuple(msgspec.convert(part, kind) for part, kind in zip(parts, types, strict=True))
+        except (ValueError, RecursionError, msgspec.MsgspecError):
+            raise FhirError(400, "value", "_cursor is not from this search. Follow the next link.") from None
+
+
+def cursor(key: Key) -> str:
+    return base64.urlsafe_b64encode(msgspec.json.encode(key)).decode().rstrip("=")
+
+
+def read_query(
+    pairs: Sequence[tuple[str, str]], parameters: Mapping[str, Parameter], includes: Sequence[str], site: Site
+) -> Query:
+    query = Query()
+    listed = [(name, text, values.split(text, ",") if "," in text else [text]) for name, text in pairs]
+    if sum(len(pieces) for *_, pieces in listed) > MAX_VALUES:
+        raise FhirError(400, "too-costly", f"A search may have at most {MAX_VALUES} values.")
+    for name, text, pieces in listed:
+        try:
+            if not all(pieces) or not text.isprintable():
+                raise ValueError("a value, in printable characters")
+            if name not in ("_format", "_pretty") and not _control(query, name, text, parameters, includes):
+                query.criteria.append(_criterion(name, pieces, parameters, site))
+        except ValueError as expected:
+            raise FhirError(400, "value", f"{name} takes {expected}.") from None
+    if ("_summary", "count") in pairs or query.count == 0:
+        query.count, query.total = 0, True
+    return query
+
+
+def _control(
+    query: Query, name: str, text: str, parameters: Mapping[str, Parameter], includes: Sequence[str]
+) -> bool:
+    """Whether this is one of the parameters that shape the answer."""
+    match name:
+        case "_count":
+            if not (text.isascii() and text.isdigit() and len(text) < 20):
+                raise ValueError("a whole number")
+            query.count = min(int(text), MAX_COUNT)
+        case "_cursor":
+            query.cursor = text
+        case "_total":
+            query.total = _one_of(text, ("none", "estimate", "accurate")) != "none"
+        case "_summary":
+            _one_of(text, ("count", "false"))
+        case "_include":
+            query.includes.append(_one_of(text, includes))
+        case "_sort":
+            for key in text.split(","):
+                by = parameters[_one_of(key.removeprefix("-"), [n for n, p in parameters.items() if p.sorts])]
+                if by.sorts and all(order.field != by.field for order in query.order):
+                    query.order.append(Order(by.field, key.startswith("-")))
+                    query.order_types.append(by.sorts)
+        case _:
+            return False
+    return True
+
+
+def _one_of(text: str, allowed: Sequence[str]) -> str:
+    if text not in allowed:
+        raise ValueError(f"one of {', '.join(allowed)}" if allowed else "no value here")
+    return text
+
+
+def _criterion(name: str, pieces: list[str], parameters: Mapping[str, Parameter], site: Site) -> Criterion:
+    plain = name.removesuffix(":not").replace(":Patient", "").replace(":identifier", ".identifier")
+    negated = name.endswith(":not")
+    parameter = parameters.get(plain)
+    if parameter is None or (negated and parameter.type != "token"):
+        known = ", ".join(parameters)
+        raise FhirError(400, "not-supported", f"{name} is not a parameter here. These are: {known}.")
+    matched = [value for piece in pieces for value in parameter.read(piece, site)]
+    return Criterion(parameter.field, matched, negated)
+
+
+def coded(field: str, codes: Mapping[tuple[str | None, str], Any], about: str) -> Parameter:
+    """A token from a closed list, which maps a system and code to the stored value.
+
+    A misspelt code is refused, since an empty answer would read as "no eye is at risk".
+    """
+
+    def read(text: str, _: Site) -> list[Any]:
+        system, code = values.token(text)
+        found = [
+            value
+            for (known_system, known), value in codes.items()
+            if system in (None, known_system or "") and (code is None or code.casefold() == known.casefold())
+        ]
+        if not found:
+            raise ValueError(f"one of {', '.join(dict.fromkeys(code for _, code in codes))}")
+        return found
+
+    return Parameter("token", field, read, about)
+
+
+def referring(field: str, kind: str, about: str) -> Parameter:
+    return Parameter(
+        "reference", field, lambda text, site: filter(None, [values.reference(text, kind, site.base)]), about
+    )
+
+
+def _own_identifier(text: str, _: Site) -> list[str]:
+    system, value = values.token(text)
+    if value is None:
+        raise ValueError("system|value, or a value")
+    return [value] if system in (None, IDENTIFIERS) else []
+
+
+def _patient_identifier(text: str, site: Site) -> list[Identifier]:
+    system, number = values.token(text)
+    return [] if system == "" else [Identifier(system and site.authorities.name(system), number)]
+
+
+def days(text: str, site: Site) -> list[Any]:
+    return values.period(text, site.zone).days()
+
+
+def instants(text: str, site: Site) -> list[Any]:
+    return values.period(text, site.zone).instants()
+
+
+ID = Parameter("token", "id", lambda text, _: [values.unescape(text)], "The resource's id")
+OWN_IDENTIFIER = Parameter("token", "id", _own_identifier, f"The resource's id, in the system {IDENTIFIERS}")
+PATIENT_IDENTIFIER = Parameter("token", "identifier", _patient_identifier, "The patient's number")
+
+
+def of_patient(*names: str) -> dict[str, Parameter]:
+    patient = referring("patient_id", "Patient", "The patient. Chain .identifier to search by their number")
+    return {
+        key: p for name in names for key, p in ((name, patient), (f"{name}.identifier", PATIENT_IDENTIFIER))
+    }

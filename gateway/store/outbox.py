@@ -1,0 +1,116 @@
+"""The outbox: a row for each eye and destination, which waits while the far side is behind."""
+
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import cache
+from typing import Any
+
+import sqlalchemy as sa
+
+from gateway.delivery import Delivered, Failed, Outcome, Remedy
+from gateway.results import Destination
+from gateway.store import queue, record
+from gateway.store.database import Database
+from gateway.store.queue import PARKED, Lease, Queue
+from gateway.store.schema import eyes, outbox
+
+# Few enough that ACKs, which share SQLite's one writer, are not kept waiting.
+_BATCH = 1000
+
+
+@cache
+def queue_for(destination: Destination) -> Queue:
+    return Queue(outbox.c.eye_id, outbox.c.delivered, outbox.c.destination == destination.value)
+
+
+def settle(
+    db: Database, destination: Destination, lease: Lease, outcomes: Mapping[str, Outcome], not_before: float
+) -> None:
+    """End a lease. What was put off, or never tried because of an outage, waits until `not_before`."""
+    waiting = queue_for(destination)
+    with db.write() as connection:
+        held = waiting.held(connection, lease)
+        mine = {eye_id: outcome for eye_id, outcome in outcomes.items() if eye_id in held}
+        done = {eye_id: {"remote": o.remote} for eye_id, o in mine.items() if isinstance(o, Delivered)}
+        waiting.finish(connection, lease, done)
+        for eye_id, outcome in mine.items():
+            if isinstance(outcome, Failed):
+                cause = record.text(outcome.cause, 1000)
+                if outcome.remedy is Remedy.WAIT:
+                    unchanged = {
+                        "attempts": lease.rows[eye_id].attempts,
+                        "not_before": not_before,
+                        "cause": cause,
+                    }
+                    connection.execute(_update(destination, [eye_id]).values(unchanged))
+                else:
+                    waiting.fail(connection, lease, {eye_id: cause}, park=outcome.remedy is Remedy.PARK)
+        if untried := lease.rows.keys() - outcomes.keys():
+            waiting.release(connection, untried & held, not_before)
+            # A server that hangs outlasts leases, and each new claim counts an attempt. None is deserved.
+            lost = _update(destination, untried - held).where(outbox.c.not_before != PARKED)
+            connection.execute(lost.values(attempts=0))
+
+
+def resend(db: Database, patient_ids: Collection[str] | None = None, dry_run: bool = False) -> int:
+    """Queue again all that was ever queued, or these patients' results. Returns how many deliveries."""
+    query = sa.select(outbox.c.eye_id.label("id"))
+    if patient_ids is not None:
+        query = query.where(
+            outbox.c.eye_id.in_(sa.select(eyes.c.id).where(eyes.c.patient_id.in_(patient_ids)))
+        )
+    count = 0
+    for destination in Destination:
+        for rows in _batches(db, query.where(outbox.c.destination == destination.value), outbox.c.eye_id):
+            count += len(rows)
+            if not dry_run:
+                _queue(db, destination, [row.id for row in rows])
+    return count
+
+
+def queue_all(db: Database, destination: Destination) -> None:
+    """Queue every stored result, for a destination that is new or has changed."""
+    for rows in _batches(db, sa.select(eyes.c.id), eyes.c.id):
+        _queue(db, destination, [row.id for row in rows])
+
+
+def queue_missed(db: Database, destination: Destination, since: datetime) -> None:
+    """Queue the results that were stored by a process that did not know of this destination."""
+    its_row = (outbox.c.eye_id == eyes.c.id) & (outbox.c.destination == destination.value)
+    query = sa.select(*eyes.c["id", "updated"], outbox.c.changed).outerjoin(outbox, its_row)
+    query = query.where(
+        eyes.c.updated >= since, outbox.c.eye_id.is_(None) | (outbox.c.revision == outbox.c.delivered)
+    )
+    with db.read() as connection:
+        rows = connection.execute(query)
+        missed = sorted(row.id for row in rows if (row.changed or 0) < row.updated.timestamp())
+    for start in range(0, len(missed), _BATCH):
+        _queue(db, destination, missed[start : start + _BATCH])
+
+
+def _update(destination: Destination, eye_ids: Collection[str]) -> sa.Update:
+    return outbox.update().where(
+        outbox.c.destination == destination.value, outbox.c.eye_id.in_(list(eye_ids))
+    )
+
+
+def _batches(db: Database, query: sa.Select[Any], key: sa.Column[str]) -> Iterator[Sequence[sa.Row[Any]]]:
+    last = ""
+    while True:
+        with db.read() as connection:
+            rows = connection.execute(query.where(key > last).order_by(key).limit(_BATCH)).all()
+        if not rows:
+            return
+        yield rows
+        last = rows[-1].id
+
+
+def _queue(db: Database, destination: Destination, eye_ids: Sequence[str]) -> None:
+    """As backlog, which today's results overtake."""
+    insert = db.insert(outbox)
+    raised = queue.raised(outbox, outbox.c.delivered, insert.excluded.changed, insert.excluded.backlog)
+    row = {"destination": destination.value, "revision": 1, "backlog": 1, "changed": time.time()}
+    with db.write() as connection:
+        upsert = insert.on_conflict_do_update(index_elements=["eye_id", "destination"], set_=raised)
+        connection.execute(upsert, [row | {"eye_id": eye_id} for eye_id in eye_ids])
