@@ -34,6 +34,14 @@ class Unreadable(IsopterError):
     """An exam cannot be taken as sent. The reader adds where."""
 
 
+class Misplaced(Unreadable):
+    """The points do not fit the exam's eye and pattern."""
+
+
+class Misdated(Unreadable):
+    """The exam has no date, or an impossible one."""
+
+
 class Layer(StrEnum):
     SENSITIVITY = "sensitivity"
     TOTAL_DEVIATION = "total_deviation"
@@ -94,6 +102,11 @@ class Findings(Struct, omit_defaults=True):
             return Kind.FIELD
         return next((kind for kind in Kind if kind in kinds), None)
 
+    @property
+    def measured(self) -> bool:
+        grids = [values for _, values in self.points.values()] + list(self.printouts.values())
+        return bool(self.values) or any(values.count(None) < len(values) for values in grids)
+
     def exam(self, base: Exam | None = None) -> Exam:
         """The whole exam, or `base` with these findings laid over it as a correction."""
         if base is not None:
@@ -101,10 +114,10 @@ class Findings(Struct, omit_defaults=True):
         if self.eye is None:
             raise Unreadable("the exam does not say which eye was tested")
         if self.day is None:
-            raise Unreadable("the exam has no date")
+            raise Misdated("the exam has no date")
         # A day of grace, since the clinic may lie east of the gateway.
         if not EARLIEST_EXAM <= self.day <= date.today() + timedelta(1):
-            raise Unreadable(f"the exam's date, {self.day}, is in the future or before {EARLIEST_EXAM.year}")
+            raise Misdated(f"the exam's date, {self.day}, is in the future or before {EARLIEST_EXAM.year}")
         pattern = self._pattern(self.eye)
         grids = {layer: self._grid(layer, pattern, self.eye) for layer in Layer} if pattern else {}
         if not self.values and not any(grids.values()):
@@ -148,7 +161,7 @@ class Findings(Struct, omit_defaults=True):
                 grid[index] = value
             elif value not in (None, grid[index]):
                 x, y = as_tested(pattern, eye)[index]
-                raise Unreadable(f"the point at {x},{y} has two values, {grid[index]:g} and {value:g}")
+                raise Misplaced(f"the point at {x},{y} has two values, {grid[index]:g} and {value:g}")
         return tuple(grid)
 
     def _over(self, base: Exam) -> "Findings":
@@ -208,20 +221,20 @@ def _indices(places: tuple[TestedPlace, ...], pattern: Pattern, eye: Eye) -> tup
     for x, y in places:
         index = _index((x, y), pattern, eye)
         if index is None and _index((x, y), pattern, eye.fellow) is not None:
-            raise Unreadable(
+            raise Misplaced(
                 f"the point at {x:g},{y:g} is on a {eye.fellow.side} eye's grid, not a {eye.side} eye's"
             )
         if index is None:
-            raise Unreadable(f"{x:g},{y:g} is not a point of the {pattern} pattern")
+            raise Misplaced(f"{x:g},{y:g} is not a point of the {pattern} pattern")
         indices.append(index)
     return tuple(indices)
 
 
 @lru_cache(maxsize=256)
 def _pattern_of(places: tuple[TestedPlace, ...], eye: Eye) -> Pattern:
-    """The smallest grid that holds every place. The other eye's grid counts, so that it is refused by name."""
+    """The smallest grid that holds every place. The other eye's counts, to be refused by name."""
     for pattern in Pattern.P24_2, Pattern.P10_2, Pattern.P24_2C, Pattern.P30_2, Pattern.G1:
         for side in eye, eye.fellow:
             if all(_index(place, pattern, side) is not None for place in places):
                 return pattern
-    raise Unreadable("the points lie on no known test pattern (24-2, 24-2C, 30-2, 10-2 or Octopus G)")
+    raise Misplaced("the points lie on no known test pattern (24-2, 24-2C, 30-2, 10-2 or Octopus G)")

@@ -55,6 +55,10 @@ _RATIO_CODES = {Code(DCM, code) for code in ("131250", "131252", "131254")} | {
 UNSTATED = "unstated"
 
 
+class WrongUnit(Unreadable):
+    """The unit does not fit the measure."""
+
+
 def implied_unit(code: Code) -> str:
     """The unit of a bare number under a measure's code. An acuity of 0.5 could be decimal or logMAR."""
     if MEASURE_CODES[code][0] == "acuity_logmar" and code.system != OURS:
@@ -87,8 +91,8 @@ def converter(name: str, unit: str) -> Callable[[float], float]:
     if name == "acuity_logmar" and spelling in ("letters", "etdrs", "etdrsletters"):
         return lambda letters: round((85 - letters) / 50, 2)
     if unit == UNSTATED:
-        raise Unreadable(f"{measure.label} needs a unit: logMAR, decimal or letters")
-    raise Unreadable(f"{measure.label} is measured in {measure.unit}, not {unit[:40]!r}")
+        raise WrongUnit(f"{measure.label} needs a unit: logMAR, decimal or letters")
+    raise WrongUnit(f"{measure.label} is measured in {measure.unit}, not {unit[:40]!r}")
 
 
 def convert(name: str, value: float, unit: str = "") -> float:
@@ -98,7 +102,7 @@ def convert(name: str, value: float, unit: str = "") -> float:
 def require_decibels(unit: str) -> None:
     """Points of a field come in dB or with no unit."""
     if unit and unit.translate(_PLAIN).lower() not in _FACTORS["dB"]:
-        raise Unreadable(f"the points of a field are measured in dB, not {unit[:40]!r}")
+        raise WrongUnit(f"the points of a field are measured in dB, not {unit[:40]!r}")
 
 
 def ratio(name: str, numerator: float, denominator: float) -> float | None:

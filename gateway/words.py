@@ -24,7 +24,7 @@ _SEXES = {
     **dict.fromkeys(("m", "male", "man"), Sex.MALE),
     **dict.fromkeys(("o", "other", "a", "x"), Sex.OTHER),
 }
-# In these tables the first match wins: SITA SWAP is SWAP, and a combined operation counts as glaucoma surgery.
+# In these tables the first match wins: SITA SWAP is SWAP, and a combined operation is glaucoma surgery.
 _PATTERNS = _phrases(
     {
         Pattern.P24_2C: "24 2 ?c|opvtp128",
@@ -51,7 +51,8 @@ _OPERATIONS = _phrases(
     {
         Operation.GLAUCOMA: r"\w*trabecul(?:ectomy|otomy|oplasty)|trab|trabectome|goniotomy|canaloplasty"
         r"|viscocanalostomy|deep sclerectomy|(?:tube|aqueous) shunt|ahmed|baerveldt|molteno|xen|preserflo"
-        r"|istent|hydrus|migs|slt|cyclo ?(?:photocoagulation|diode|destruction|ablation)"
+        r"|istent|hydrus|migs|slt(?= (?:right|left|both|o[dsu]))"
+        r"|cyclo ?(?:photocoagulation|diode|destruction|ablation)"
         r"|glaucoma (?:surgery|operation|drainage|implant|filtering|filtration)",
         Operation.CATARACT: r"phaco\w*|cataract (?:surgery|extraction|removal|operation)|lensectomy"
         r"|(?:extraction|removal) of (?:cataract|lens)|lens extraction|ecce",
@@ -59,23 +60,23 @@ _OPERATIONS = _phrases(
 )
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", text[:500].lower()))
 
 
 def _first(table: dict[T, re.Pattern[str]], text: str) -> T | None:
-    plain = _plain(text)
-    return next((meaning for meaning, phrase in table.items() if phrase.search(plain)), None)
+    said = plain(text)
+    return next((meaning for meaning, phrase in table.items() if phrase.search(said)), None)
 
 
 def eyes(text: str) -> tuple[Eye, ...]:
     """The eyes that a word or phrase names: none, one, or both for "OU" and "right and left"."""
-    plain = _plain(text)
-    if plain in _EYE_INITIALS:
-        return (_EYE_INITIALS[plain],)
-    if plain in ("b", "be") or _BOTH.search(plain):
+    said = plain(text)
+    if said in _EYE_INITIALS:
+        return (_EYE_INITIALS[said],)
+    if said in ("b", "be") or _BOTH.search(said):
         return tuple(Eye)
-    return tuple(eye for eye, phrase in _EYES.items() if phrase.search(plain))
+    return tuple(eye for eye, phrase in _EYES.items() if phrase.search(said))
 
 
 @lru_cache(maxsize=256)

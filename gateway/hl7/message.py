@@ -1,0 +1,158 @@
+"""The tokenizer. It splits no further than it is asked to, and reads runs of OBX segments by column."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain
+
+from msgspec import Struct
+
+from gateway.hl7.errors import Error, Fault
+from gateway.hl7.text import STANDARD, decode, recode, unescape
+
+MAX_SEGMENTS = 100_000
+MAX_DELIMITERS = 2_000_000  # field separators, escapes and line ends
+MAX_FIELD = 4096  # of a field that is read; documents and notes are not
+LARGE = 64 * 1024
+
+_NEXT_SEGMENT = re.compile(r"\r(?!OBX\|)(?=[A-Z][A-Z0-9]{2}(?:[|\r]|\Z))")
+_BLANK = re.compile(r"\r\s+")
+_HEADER = re.compile(r"MSH([^\w\s])([^\w\s]{1,6}?)(?=\1)", re.ASCII)
+_DOCUMENT = re.compile(rb"\^(?i:base64|hex)\^")
+_OBX_WIDTH = 26
+
+
+class Segment(Struct):
+    fields: list[str]  # still escaped; the index is the field's number
+    occurrence: int = 1
+    codec: str = "utf-8"
+    # The OBX segments that follow this one, unsplit, and the occurrence of the first.
+    run: str = ""
+    first_obx: int = 1
+
+    @property
+    def name(self) -> str:
+        return self.fields[0]
+
+    def where(self, field: int) -> str:
+        return f"{self.fields[0]}^{self.occurrence}^{field}"
+
+    def raw(self, field: int) -> str:
+        if field >= len(self.fields):
+            return ""
+        raw = self.fields[field]
+        if len(raw) > MAX_FIELD:
+            raise Fault(self.where(field), f"the field is over {MAX_FIELD} characters", Error.VALUE_TOO_LONG)
+        return raw
+
+    def text(self, field: int, number: int = 1) -> str:
+        """One component of a field's first repetition."""
+        raw = self.raw(field)
+        return raw and component(raw, number, self.codec)
+
+
+def component(raw: str, number: int = 1, codec: str = "utf-8") -> str:
+    if raw.isalnum():
+        return raw if number == 1 else ""
+    parts = raw.partition("~")[0].split("^", number)
+    if len(parts) < number:
+        return ""
+    text = parts[number - 1].partition("&")[0].strip()
+    return "" if text == '""' else unescape(text, codec)
+
+
+class Observations:
+    """OBX segments as a table. Splitting them all at once is three times as fast as one by one."""
+
+    def __init__(self, segments: list[Segment]) -> None:
+        self.first = segments[0].first_obx
+        self.codec = segments[0].codec
+        run = "".join([segment.run for segment in segments])
+        self.size = len(run)
+        marked = run.replace("\rOBX|", "|\r|")
+        self.count = (len(run) - len(marked)) // 2
+        self._cells = marked.split("|")
+        self._width, ragged = divmod(len(self._cells) - 1, self.count or 1)
+        if self.count and (ragged or self._cells[1 :: self._width].count("\r") != self.count):
+            rows = (("|" + row + "|" * _OBX_WIDTH).split("|", _OBX_WIDTH) for row in run.split("\rOBX|")[1:])
+            self._cells = ["", *chain.from_iterable(row[:_OBX_WIDTH] for row in rows)]
+            self._width = _OBX_WIDTH
+
+    def cell(self, index: int, field: int) -> str:
+        return self._cells[1 + index * self._width + field] if field < self._width else ""
+
+    def column(self, field: int) -> tuple[str, ...]:
+        """That field of every OBX, or nothing if none has it."""
+        return tuple(self._cells[1 + field :: self._width]) if field < self._width else ()
+
+
+class Message(Struct):
+    segments: list[Segment]  # all but OBX, starting with MSH
+    delimiters: str = STANDARD  # as sent; the segments are in the standard ones
+    fault: Fault | None = None  # why its text cannot be trusted
+
+    def every_segment(self) -> Iterator[Segment]:
+        for segment in self.segments:
+            yield segment
+            for number, row in enumerate(segment.run.split("\rOBX|")[1:], segment.first_obx):
+                yield Segment(["OBX", *row.split("|")], number, segment.codec)
+
+
+def parse(body: bytes, codec: str | None = None) -> Message:
+    """Raises a Fault only where there is no header to answer. `codec` overrides MSH-18."""
+    fault = None
+    if len(body) > LARGE:
+        body = _without_documents(body)
+    text, codec, garbled = decode(body, codec)
+    if garbled:
+        fault = Fault("MSH^1^18", garbled, Error.TABLE_VALUE_NOT_FOUND)
+    delimiters = STANDARD if text.startswith("MSH|^~\\&|") else _delimiters(text)
+    if len(text) > LARGE and sum(map(text.count, {"\r", "\n", "\\", *delimiters[::3]})) > MAX_DELIMITERS:
+        text = text[:LARGE]
+        fault = Fault("", f"the message has over {MAX_DELIMITERS:,} fields and lines", Error.VALUE_TOO_LONG)
+    if "\n" in text:
+        text = text.replace("\r\n", "\r").replace("\n", "\r")
+    if "\r\r" in text or "\r " in text:
+        text = _BLANK.sub("\r", text)
+    if not text.startswith("MSH|^~\\&|"):
+        text = recode(text, delimiters, STANDARD)
+
+    # A line that begins no segment stays with the one before: senders leave line breaks in notes and PDFs.
+    blocks = _NEXT_SEGMENT.split(text.rstrip("\r \t\0\x1a"), MAX_SEGMENTS)
+    if len(text) > LARGE and len(blocks) + text.count("\rOBX|") > MAX_SEGMENTS:
+        blocks = _NEXT_SEGMENT.split(text[:LARGE])
+        fault = Fault("", f"the message has over {MAX_SEGMENTS:,} segments", Error.VALUE_TOO_LONG)
+    segments = []
+    seen: dict[str, int] = {}
+    observations, previous = 1, ""
+    for block in blocks:
+        observations += previous.count("\rOBX|")
+        head, previous = block, ""
+        if (end := block.find("\rOBX|")) >= 0:
+            head, previous = block[:end], block[end:]
+        fields = head.split("|")
+        seen[fields[0]] = occurrence = seen.get(fields[0], 0) + 1
+        segments.append(Segment(fields, occurrence, codec, previous, observations))
+    segments[0].fields.insert(1, "|")
+    return Message(segments, delimiters, fault)
+
+
+def _delimiters(text: str) -> str:
+    header = _HEADER.match(text)
+    if header is None:
+        cause = "MSH-1 and MSH-2 are not delimiters" if text[:3] == "MSH" else "it does not start with MSH"
+        raise Fault("MSH^1", f"this is not an HL7 message: {cause}", Error.SEGMENT_SEQUENCE_ERROR)
+    # Messages pasted from source code arrive with the backslash doubled.
+    return "".join(dict.fromkeys(header[1] + header[2]))
+
+
+def _without_documents(body: bytes) -> bytes:
+    """The message less the data of its ED values, which is never read and would be copied at every step."""
+    kept: list[bytes] = []
+    start = 0
+    while len(kept) < 1000 and (marker := _DOCUMENT.search(body, start)):
+        kept.append(body[start : marker.end()])
+        start = len(body)
+        for ending in b"|", b"\r", b"\n":
+            if (found := body.find(ending, marker.end(), start)) >= 0:
+                start = found
+    return b"".join([*kept, body[start:]])
