@@ -65,6 +65,15 @@ async def running(settings: Settings, db: Database, wake: Callable[[], None]) ->
                 mllp.listen(settings, intake, Reader(settings), tls, admits)
             )
         dicom_port = None
+        if settings.dicom_port is not None:
+            # pydicom takes a quarter of a second to load, and most gateways never need it.
+            from gateway.dicom import listener as dicom
+            from gateway.dicom.reader import Reader as DicomReader
+
+            with _binding("DICOM", settings.dicom_port):
+                dicom_port = await stack.enter_async_context(
+                    dicom.listen(settings, intake, DicomReader(settings), tls, admits)
+                )
         with _binding("HTTP", settings.http_port):
             http_port = await stack.enter_async_context(
                 _http(Gateway(settings, db, intake, wake), security.context(http=True))

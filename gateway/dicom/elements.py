@@ -1,0 +1,63 @@
+"""Plain values from a data set, in which anything may be absent or empty."""
+
+import re
+from collections.abc import Iterator
+from datetime import date, datetime, time, tzinfo
+
+from pydicom import Dataset
+
+from gateway.findings import Unreadable
+
+
+def text(data: Dataset, keyword: str) -> str:
+    return str(data.get(keyword) or "").strip(" \0")
+
+
+def number(data: Dataset, keyword: str) -> float | None:
+    """Rounded, since a 32-bit float holds -4.12 as -4.1199999."""
+    value = data.get(keyword)
+    if value is None or value == "":
+        return None
+    if not isinstance(value, int | float):
+        raise Unreadable(f"{keyword} is not one number")
+    return round(float(value), 4)
+
+
+def items(data: Dataset, keyword: str) -> list[Dataset]:
+    return list(data.get(keyword) or ())
+
+
+def first(data: Dataset, keyword: str) -> Dataset:
+    return next(iter(data.get(keyword) or ()), Dataset())
+
+
+def codes(data: Dataset, keyword: str) -> Iterator[tuple[str, str]]:
+    """The value and meaning of each code in a sequence, those that qualify it included."""
+    for item in items(data, keyword):
+        if "CodeValue" in item:
+            yield text(item, "CodeValue"), text(item, "CodeMeaning")
+        for nested in "ProtocolContextSequence", "ContentItemModifierSequence", "ConceptCodeSequence":
+            yield from codes(item, nested)
+
+
+def day(data: Dataset, keyword: str) -> date | None:
+    if not (written := text(data, keyword)):
+        return None
+    try:
+        return date.fromisoformat(written.replace(".", ""))
+    except ValueError:
+        raise Unreadable(f"{keyword}: {written[:40]!r} is not a date") from None
+
+
+def moment(data: Dataset, prefix: str, zone: tzinfo | None) -> datetime | None:
+    """From a pair such as StudyDate and StudyTime, where both and the zone are known."""
+    when, written = day(data, f"{prefix}Date"), text(data, f"{prefix}Time")
+    if re.fullmatch(r"[+-]\d{4}", offset := text(data, "TimezoneOffsetFromUTC")):
+        written, zone = written and written + offset, None
+    try:
+        found = datetime.combine(when, time.fromisoformat(written)) if when and written else None
+    except ValueError:
+        raise Unreadable(f"{prefix}Time: {written[:40]!r} is not a time") from None
+    if found and zone and not found.tzinfo:
+        found = datetime.fromisoformat(found.replace(tzinfo=zone).isoformat())
+    return found if found and found.tzinfo else None
