@@ -8,6 +8,7 @@ from fastapi.exception_handlers import http_exception_handler
 from starlette.exceptions import HTTPException
 
 from gateway.fhir import api, replies
+from gateway.fhir.incoming import routes as incoming
 from gateway.store.database import StoreUnavailable
 from gateway.store.status import status
 from gateway.web import monitoring
@@ -56,5 +57,6 @@ def create_app(gateway: Gateway) -> FastAPI:
         app.add_exception_handler(kind, _failed)
     app.include_router(router)
     app.include_router(monitoring.router)
+    app.include_router(incoming.router)
     app.include_router(api.router)
     return app

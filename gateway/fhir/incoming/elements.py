@@ -98,7 +98,7 @@ class _Identifier(Struct):
 
 
 def business_name(resource: Resource) -> str | None:
-    """The sender's own name for it, whatever the order of its identifiers. It need not be valid to have one."""
+    """The sender's own name for it, whatever the order of its identifiers."""
     identifiers = decode(resource.fields().get("identifier", b"[]"), list[_Identifier], "identifier")
     named = [(i.use != "official", f"{i.system}|{i.value}") for i in identifiers if i.value]
     return min(named)[1] if named else None

@@ -34,7 +34,6 @@ class Entry:
     patient: PatientId | None = None
     address: str | None = None  # where it is kept
     filed: Filed = field(default_factory=list)
-    members: list[str] = field(default_factory=list)  # their addresses
 
     def refuse(self, fault: Fault) -> None:
         self.problem = Problem(".".join(filter(None, (self.where, fault.where))), str(fault), fault.code)
@@ -66,8 +65,11 @@ def entries_of(request: Request, original: bytes) -> tuple[str, list[Entry]]:
     if request.ndjson:
         lines = list(islice(_LINE.finditer(text), MAX_ENTRIES + 1))
         _check_count(len(lines))
-        raws = [Raw(text[line.start() : line.end()]) for line in lines]
-        return "batch", [_entry(request, f"line {n}", BundleEntry(raw)) for n, raw in enumerate(raws, 1)]
+        entries, number, counted, skip = [], 1, 0, len(original) - len(text)
+        for start, end in (line.span() for line in lines):
+            number, counted = number + original.count(b"\n", counted, start + skip), start + skip
+            entries.append(_entry(request, f"line {number}", BundleEntry(Raw(text[start:end]))))
+        return "batch", entries
     bundle = decode(text, Bundle) if not request.url else None
     if bundle is None or bundle.resource_type != "Bundle":
         asked = _Request(request.method, request.url) if request.url else None

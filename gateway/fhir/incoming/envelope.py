@@ -32,11 +32,12 @@ class Request(Struct, frozen=True, omit_defaults=True):
     method: str = ""
     url: str = ""  # "Observation/1", "Observation?identifier=x"; empty for a Bundle
     ndjson: bool = False
+    site: str = ""  # Isopter's base URL as the sender knows it, for absolute references to what it sent
 
 
 class Found(Struct, omit_defaults=True):
-    resource: Raw = Raw(b"null")  # null once deleted
-    address: str = ""
+    resource: Raw = Raw(b"null")
+    address: str = ""  # empty if it has been deleted
     written: datetime | None = None  # None if it was only ever created
 
 

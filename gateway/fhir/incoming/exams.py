@@ -53,13 +53,11 @@ class Exams:
         """The mark on the patient's chart, if it is known who the patient is."""
         with suppress(Unreadable):
             patient, _ = self._subject(resource, self.groups.ancestors(resource, outside=False))
-            findings = Findings()
-            with suppress(Unreadable):
-                findings = self.result(resource).findings
-            # Only a possible date can be matched by the exam that puts this one right.
-            eye, day = (findings.eye, findings.day) if _is_possible(findings) else (None, None)
-            key = self._name(resource) or self._what(resource)
-            return [Unread(patient=patient, at=resource.written or UNDATED, key=key, eye=eye, day=day)]
+            name = self._name(resource)
+            # Under a name of its own, any later version puts it right, whichever eye that has.
+            eye = None if name else results.side(resource, self._references)
+            key = name or self._what(resource)
+            return [Unread(patient=patient, at=resource.written or UNDATED, key=key, eye=eye)]
         return []
 
     def result(self, resource: Resource) -> Result:
@@ -180,7 +178,9 @@ class Exams:
     def _what(self, resource: Resource) -> str:
         label = _label(resource)
         code = codes.STUDIES.get(label.study, Kind.FIELD) if label.study else label.known
-        return stable_id(resource.kind, self._identifier(resource), code or label.named)
+        # With no identifier, the local time is all that ties an unread result to the one sent in its place.
+        when = bytes(resource.fields().get("effectiveDateTime", b""))[: len('"2024-03-12T09:42')]
+        return stable_id(resource.kind, self._identifier(resource) or when, code or label.named)
 
     def _group_name(self, group: Resource) -> str:
         return self._name(group) or (self._what(group) if self._identifier(group) else group.digest.hex())
@@ -193,11 +193,3 @@ def _label(resource: Resource) -> measurements.Label:
 def _check_piece(findings: Findings) -> None:
     """By the rules for a whole exam, though a piece may hold no more than the test's pattern."""
     msgspec.structs.replace(findings, values=findings.values or {"md": 0.0}).exam()
-
-
-def _is_possible(findings: Findings) -> bool:
-    try:
-        _check_piece(Findings(findings.eye, findings.day))
-    except Unreadable:
-        return False
-    return True

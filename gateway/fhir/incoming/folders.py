@@ -1,6 +1,7 @@
 """Cutting FHIR files into messages, and finding a resource among the files of a folder."""
 
 import mmap
+import re
 from codecs import BOM_UTF8
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from gateway.fhir.incoming.envelope import FILES, GROUP_OF, Found, Write
 from gateway.fhir.incoming.parsing import MAX_ENTRIES, Fault, Resource, decode
 from gateway.fhir.incoming.references import located
 
+_TEXT = re.compile(rb"\S")
 _SUFFIXES = ".json", ".ndjson", ".jsonl"
 # A larger Bundle is an export, and goes in entry by entry.
 _WHOLE_BUNDLE_BYTES = 2**21
@@ -96,7 +98,7 @@ def _lines(path: Path, data: mmap.mmap, start: int) -> Iterator[tuple[str, _Span
     while start < len(data):
         end = data.find(b"\n", start) + 1 or len(data)
         number += 1
-        if end - start > 64 or data[start:end].strip():
+        if _TEXT.search(data, start, end):
             yield f"line {number}", _Span(path, start, end - start), None
         start = end
         if start - released > 2**24:

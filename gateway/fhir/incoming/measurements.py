@@ -1,6 +1,5 @@
 """An Observation's values, and those of its components, as findings."""
 
-import re
 from typing import NamedTuple
 
 import msgspec
@@ -16,14 +15,12 @@ from gateway.fhir.incoming.elements import Concept, concept, eyes_named
 from gateway.fhir.incoming.parsing import Fault, Fields, decode, remembered, validated
 from gateway.fhir.terms import DEFINITIONS
 from gateway.findings import Findings, Layer, TestedPlace, Unreadable
+from gateway.hl7 import hints
 from ml.clinical.exams import NOT_SEEN, Eye, Points, Strategy
 from ml.clinical.grids import Pattern
 
 KNOWN = frozenset({*codes.MEASURE_CODES, *codes.LAYERS, codes.EYE, codes.PATTERN, codes.STRATEGY})
 _OTHER_PATTERNS = {Code(codes.DCM, "111803"): "60-4", Code(codes.DCM, "111804"): "macula"}
-_EYE_EXAM = re.compile(
-    r"\b(?:visual fields?|perimetry|humphrey|hvf|rnfl|retinal nerve fib(?:er|re) layer)\b", re.IGNORECASE
-)
 _ANY_CODE = Raw(b'{"text":"any"}')
 
 
@@ -42,7 +39,7 @@ class Label(NamedTuple):
 
     @property
     def sounds_like_an_exam(self) -> bool:
-        return any(_EYE_EXAM.search(text[:500]) for text in self.named.texts)
+        return any(hints.study(text) or hints.meaning("", text)[1] for text in self.named.texts)
 
 
 class Value(NamedTuple):

@@ -164,8 +164,6 @@ class Message:
 
     def _replace(self, entry: Entry) -> None:
         """Withdraw what the last version stood for and this one does not: its patient may have changed."""
-        if entry.resource:
-            entry.members = self._members(entry.resource)
         write = self.writes.get(entry.address or "")
         if write is None:
             return
@@ -177,11 +175,6 @@ class Message:
         if entry.resource is None:
             entry.filed = write.replaces
             entry.patient = write.replaces[0].patient if write.replaces else None
-
-    def _members(self, resource: Resource) -> list[str]:
-        if resource.kind not in results.RESULTS:
-            return []
-        return [member.address for member in self._exams.groups.members(resource) if member.address]
 
     def _mark_unread(self, entry: Entry) -> None:
         unread: list[Fact] = []

@@ -6,7 +6,7 @@ eyes is never validated, and an element that recurs in every exam is validated o
 
 import re
 from collections.abc import Callable, Iterator
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache, wraps
 from hashlib import blake2b
 from typing import Any, TypeVar
@@ -122,6 +122,7 @@ class _Tag(Struct):
 
 class _Meta(Struct, rename="camel"):
     last_updated: datetime | None = None
+    version_id: str = ""
     tag: Raw = Raw(b"[]")
 
 
@@ -139,7 +140,12 @@ class Resource:
         self._meta = head.meta or _Meta()
         updated = self._meta.last_updated
         self.raw, self.kind, self.id = raw, head.resource_type[:64], head.id
-        self.last_updated = updated if updated and updated.tzinfo and 1900 < updated.year < 9000 else None
+        self.last_updated = None
+        if updated and updated.tzinfo and 1900 < updated.year < 9000:
+            # Some servers keep whole seconds, and then the version orders two writes within one.
+            version = self._meta.version_id
+            tie = int(version) if re.fullmatch("[0-9]{1,3}", version) else 0
+            self.last_updated = updated.astimezone(UTC) + timedelta(microseconds=tie)
         self.where = where or self.kind
         self.base = base  # what its relative references are relative to
         self.address: str | None = None  # where others find it

@@ -33,7 +33,7 @@ class Pointer(NamedTuple):
 class _Details(NamedTuple):
     numbers: list[Number]
     person: Person
-    links: list[tuple[str | None, Pointer]]
+    links: list[tuple[str, Pointer]]
 
 
 class Patients:
@@ -93,7 +93,7 @@ class Patients:
                 raise Fault(fault.code, f"{target.where}.{fault.where}: {fault}", where) from None
         patient, person = self.subjects[target]
         contradicts = stated and stated != patient and stated.authority == patient.authority
-        if contradicts and stated not in map(self._id, _details(target.core()).numbers):
+        if contradicts and stated not in set(map(self._id, _details(target.core()).numbers)):
             raise Fault("invalid", "the reference and the identifier name different patients", where)
         return patient, person
 
@@ -155,7 +155,7 @@ def _details(text: bytes) -> _Details:
     if isinstance(born, str):
         born = date(int(born[:4]), int(born[5:7] or 7), 15 if born[5:7] else 1)
     person = Person(
-        name and (name.family or (None if name.given else name.text)),
+        (name.family or (None if name.given else name.text)) if name else None,
         (name and " ".join(filter(None, name.given or ()))) or None,
         born.date() if isinstance(born, datetime) else born,
         estimated,
@@ -163,7 +163,7 @@ def _details(text: bytes) -> _Details:
         True if patient.deceasedDateTime else patient.deceasedBoolean,
     )
     links = [
-        (link.type, _pointer(link.other, "link"))
+        (link.type or "", _pointer(link.other, "link"))
         for link in patient.link or ()
         if link.type in ("replaced-by", "replaces")
     ]

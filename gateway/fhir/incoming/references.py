@@ -31,7 +31,6 @@ class References:
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
         self.found: dict[str, Found] = {}
-        self.missed: set[str] = set()
         self._inside: dict[str, list[Resource]] = defaultdict(list)
         self._outside: dict[str, Resource | None] = {}
         self._contained: dict[Resource, dict[str | None, Resource]] = {}
@@ -71,17 +70,14 @@ class References:
         if address not in self._outside:
             if len(self._outside) >= 3 * MAX_ENTRIES:
                 raise Fault("too-long", f"the message refers to over {3 * MAX_ENTRIES:,} other resources")
-            # Noted first, so that it is awaited even if the source fails.
-            self.missed.add(address)
             found = self._sources.find(address)
-            self._outside[address] = found and self._taken(address, found)
+            self._outside[address] = self._taken(address, found) if found else None
         return self._outside[address]
 
     def _taken(self, address: str, found: Found) -> Resource | None:
         self.found[address] = found
-        if found.resource == Found().resource:
+        if not found.address:
             return None
-        self.missed.discard(address)
         if known := self._outside.get(found.address) or next(iter(self._inside.get(found.address, ())), None):
             return known
         base, path = located(found.address) or ("", "")

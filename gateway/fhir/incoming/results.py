@@ -4,6 +4,7 @@ from contextlib import suppress
 from datetime import date, datetime
 from zoneinfo import ZoneInfo
 
+from fhir.resources.R4B.codeableconcept import CodeableConcept
 from fhir.resources.R4B.device import Device
 from fhir.resources.R4B.diagnosticreport import DiagnosticReport
 from fhir.resources.R4B.observation import Observation
@@ -62,8 +63,17 @@ def is_about_eyes(resource: Resource) -> bool:
         return True
     if label.known:
         return label.known != _DURATION or "bodySite" in fields
-    inner = (measurements.label(part.get("code", b"null")).known for part in measurements.components(fields))
-    return any(code not in (None, _DURATION) for code in inner)
+    inner = (measurements.label(part.get("code", b"null")) for part in measurements.components(fields))
+    return any(one.known not in (None, _DURATION) or one.sounds_like_an_exam for one in inner)
+
+
+def side(resource: Resource, references: References) -> Eye | None:
+    """The eye of a result that may be unreadable in every other way."""
+    with suppress(Unreadable):
+        site = validated(CodeableConcept, resource.fields().get("bodySite", b"{}"))
+        if len(eyes := eyes_at(site, resource, references)) == 1:
+            return eyes.pop()
+    return None
 
 
 def read(resource: Resource, references: References, zone: ZoneInfo | None) -> Result:
@@ -80,7 +90,7 @@ def read(resource: Resource, references: References, zone: ZoneInfo | None) -> R
         issued and plain(issued),
     )
     try:
-        when: date | None = stated.effectiveDateTime or (model and model.effectiveInstant)
+        when: date | None = stated.effectiveDateTime or (model.effectiveInstant if model else None)
         if stated.effectivePeriod:
             when = stated.effectivePeriod.start or stated.effectivePeriod.end
         result.findings.day, result.findings.time = moment(when, zone, "effective")
@@ -106,7 +116,7 @@ def _observed(
     if result.both_eyes and not model.hasMember:
         raise Fault("invalid", "the Observation names both eyes, and an exam is of one", "bodySite")
     findings.eye = next(iter(eyes)) if len(eyes) == 1 else None
-    findings.device = model.device and _device(model.device, resource, references)
+    findings.device = _device(model.device, resource, references) if model.device else None
 
     value = measurements.value_of(model)
     try:

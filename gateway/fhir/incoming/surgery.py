@@ -1,5 +1,6 @@
 """A Procedure that is glaucoma or cataract surgery."""
 
+from datetime import date, timedelta
 from zoneinfo import ZoneInfo
 
 from fhir.resources.R4B.procedure import Procedure as FhirProcedure
@@ -11,7 +12,6 @@ from gateway.fhir.incoming.elements import business_name, eyes_at, moment
 from gateway.fhir.incoming.parsing import Fault, Resource, validated
 from gateway.fhir.incoming.patients import Patients
 from gateway.fhir.incoming.references import References
-from gateway.findings import Findings
 from gateway.identity import stable_id
 from ml.clinical.exams import Eye, Operation, Surgery
 
@@ -43,10 +43,13 @@ def procedures(
     if not eyes | in_title:
         raise Fault("required", "the operation does not say which eye it was on", "bodySite")
     period = model.performedPeriod
-    day, _ = moment(model.performedDateTime or (period and (period.start or period.end)), zone, "performed")
+    day, _ = moment((period.start or period.end) if period else model.performedDateTime, zone, "performed")
     if day is None:
         raise Fault("required", "the operation has no date", "performed")
-    Findings(Eye.OD, day, values={"iop": 0}).exam()
+    if day > date.today() + timedelta(1):
+        raise Fault(
+            "invalid", f"the operation is completed, but its date, {day}, is in the future", "performed"
+        )
     subject = patients.subject(resource)
     if subject is None:
         raise Fault("required", "the operation does not say who the patient is", "subject")

@@ -1,0 +1,210 @@
+"""Taking a live message: what to store, what to keep for later messages, and what became of each entry."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+import msgspec
+
+from gateway.facts import UNDATED, Merge
+from gateway.fhir.incoming import results
+from gateway.fhir.incoming.entries import Entry
+from gateway.fhir.incoming.envelope import GROUP_OF, Found, Request, Route, Write, unpack
+from gateway.fhir.incoming.hospital import Hospital
+from gateway.fhir.incoming.lookups import Lookups
+from gateway.fhir.incoming.message import Message
+from gateway.fhir.incoming.parsing import Fault, Resource
+from gateway.fhir.incoming.references import located
+from gateway.identity import Authorities
+from gateway.messages import Arrival, Format, Problem, Receipt, State
+from gateway.settings import Settings
+from gateway.store import record, resources
+from gateway.store.database import Database
+from gateway.store.resources import Kept
+
+# All that is kept of an Observation that is not about eyes, so that a report may list it.
+PASSED_OVER = b'{"resourceType":"Observation","code":{"text":"passed over"}}'
+_REFERENCE = re.compile(rb'("reference"\s*:\s*")([^"\\]{1,500})"')
+_NOTHING_FILED = msgspec.msgpack.encode([])
+_FIRST_RETRY_SECONDS, _OUTAGE_RETRY_SECONDS = 2.0, 15.0
+
+
+@dataclass
+class Outcome:
+    """What became of one entry."""
+
+    problem: Problem | None = None
+    skipped: str = ""
+    address: str | None = None
+    created: bool = False
+    content: bytes | None = None  # the resource as it now stands
+
+
+@dataclass
+class Taken:
+    """It holds no view of the original, which may be large."""
+
+    arrival: Arrival | None  # None for what the hospital's server has that is none of Isopter's business
+    bundle: str
+    outcomes: list[Outcome]
+    kept: list[Kept]
+    awaits: set[str]
+    unreachable: bool
+
+
+class Receiver:
+    def __init__(self, db: Database, settings: Settings, hospital: Hospital | None) -> None:
+        self._db, self._settings, self.hospital = db, settings, hospital
+        self._authorities = Authorities(settings)
+
+    def take(
+        self,
+        request: Request,
+        original: bytes,
+        origin: str = "",
+        fetched: dict[str, Found | None] | None = None,
+        first_writes: dict[str, Write] | None = None,
+    ) -> Taken:
+        """Stores nothing. It may wait for the database and for the hospital's server."""
+        fetched = {} if fetched is None else fetched
+        lookups = Lookups(
+            self._db, self._authorities, self.hospital, fetched, request.site, first_writes or {}
+        )
+        message = Message(self._settings, request, original, lookups)
+        reading = message.reading()
+        addresses = _addresses(message.entries)
+        kept: list[Kept] = []
+        outcomes = []
+        for entry in message.entries:
+            outcome, rows = _settle(entry, message, lookups, addresses)
+            outcomes.append(outcome)
+            kept += rows
+        if request.route is Route.SERVER and not first_writes and self._about_strangers(message):
+            return Taken(None, message.bundle, outcomes, [], set(), False)
+        unwanted = request.route is Route.SERVER and not first_writes and reading.state is State.SKIPPED
+        arrival = None if unwanted else Arrival(Format.FHIR, message.body(), reading, origin)
+        awaits = lookups.missed if reading.problems else set()
+        return Taken(arrival, message.bundle, outcomes, kept, awaits, lookups.unreachable)
+
+    def keep(self, stored: Sequence[tuple[Taken, Receipt | None]]) -> None:
+        """After the commit and before the reply. If it never happens, the sender's next try makes it good."""
+        rows = [row for taken, _ in stored for row in taken.kept]
+        awaits = {receipt.message_id: taken.awaits for taken, receipt in stored if receipt and taken.awaits}
+        resources.keep(self._db, rows, awaits, _FIRST_RETRY_SECONDS)
+
+    def store(self, batch: Sequence[Taken], backlog: bool) -> int:
+        """Commit and keep, outside the gateway's process. Returns how many messages were new."""
+        arrivals = [taken.arrival for taken in batch if taken.arrival]
+        receipts = record.commit(self._db, arrivals, backlog)
+        in_order = iter(receipts)
+        self.keep([(taken, next(in_order) if taken.arrival else None) for taken in batch])
+        return sum(not receipt.duplicate for receipt in receipts)
+
+    def read_again(self) -> bool:
+        """Take up a held message whose references may resolve by now. False if none is due."""
+        waiting = resources.next_waiting(self._db, lease_seconds=_OUTAGE_RETRY_SECONDS)
+        if waiting is None:
+            return False
+        header, original = unpack(waiting.body)
+        taken = self.take(header.request, original, first_writes=header.writes)
+        arrival, number = taken.arrival, waiting.message_id
+        changed = arrival is not None and arrival.body != waiting.body
+        if arrival and changed and resources.repack(self._db, number, arrival.body):
+            record.replace(self._db, {number: arrival.reading}, backlog=False)
+        # The pause doubles, since the hospital's server never says when it has what was missing.
+        age = (datetime.now(UTC) - waiting.received).total_seconds()
+        pause = max(_FIRST_RETRY_SECONDS, min(age, _OUTAGE_RETRY_SECONDS) if taken.unreachable else age)
+        resources.keep(self._db, taken.kept if changed else [], {number: taken.awaits}, pause)
+        return True
+
+    def _about_strangers(self, message: Message) -> bool:
+        """Most of a hospital's patients have never been to the eye clinic."""
+        if any(entry.kind != "Patient" or entry.method == "DELETE" for entry in message.entries):
+            return False
+        ids = {entry.patient.id for entry in message.entries if entry.patient}
+        merges = [fact for entry in message.entries for fact in entry.facts if isinstance(fact, Merge)]
+        ids |= {patient.id for merge in merges for patient in (merge.patient, merge.into)}
+        return not resources.known_patients(self._db, ids)
+
+
+def _settle(
+    entry: Entry, message: Message, lookups: Lookups, addresses: dict[bytes, bytes]
+) -> tuple[Outcome, list[Kept]]:
+    address = entry.address
+    outcome = Outcome(entry.problem, entry.skipped if not entry.facts else "")
+    if address is None or (entry.skipped and not entry.facts and entry.kind != "Observation"):
+        return outcome, []
+    earlier, write = lookups.kept(address), message.writes.get(address)
+    row = Kept(
+        address,
+        entry.patient.id if entry.patient else None,
+        (write and write.written) or UNDATED,
+        message.digests.get(address, b""),
+        msgspec.msgpack.encode(entry.filed),
+        b"",
+    )
+    if entry.problem or message.refused:
+        return outcome, _refused(entry, row, earlier, addresses, message.refused)
+    if entry.skipped:
+        row.content = PASSED_OVER if entry.kind == "Observation" else None
+        return outcome, [row]
+    if entry.resource is None:
+        return outcome, [row] if earlier else []
+    row.content = _content(entry.resource, address, addresses)
+    outcome.address, outcome.created = address, not (earlier and earlier.content)
+    if earlier and earlier.written > row.written:
+        # A create that comes again, after an update or a delete.
+        outcome.created, outcome.content = False, earlier.content
+        return outcome, []
+    outcome.content = row.content
+    return outcome, [] if row == earlier else [row, *_memberships(row)]
+
+
+def _refused(
+    entry: Entry, row: Kept, earlier: Kept | None, addresses: dict[bytes, bytes], in_transaction: bool
+) -> list[Kept]:
+    """The earlier version stands, but a resend must find this one's place again."""
+    row.filed, row.content = (earlier.filed, earlier.content) if earlier else (_NOTHING_FILED, None)
+    row.patient_id = (earlier and earlier.patient_id) or row.patient_id
+    waits = entry.problem and entry.problem.code in ("required", "not-found") and not in_transaction
+    if not (waits and entry.resource and entry.kind in results.RESULTS and not row.content):
+        return [row]
+    # A report and its members may each need the other, and one of them has to come first.
+    row.content = _content(entry.resource, row.reference, addresses)
+    return [row, *_memberships(row)]
+
+
+def _addresses(entries: list[Entry]) -> dict[bytes, bytes]:
+    """Where each thing that the message names in its own terms can be found from now on."""
+    addresses: dict[bytes, bytes] = {}
+    for entry in entries:
+        if entry.address and entry.resource and entry.resource.name is None:
+            local = entry.full_url, entry.resource.id and f"{entry.kind}/{entry.resource.id}"
+            addresses |= {name.encode(): entry.address.encode() for name in local if name}
+        elif entry.address and entry.full_url:
+            addresses[entry.full_url.encode()] = entry.address.encode()
+    return addresses
+
+
+def _content(resource: Resource, address: str, addresses: dict[bytes, bytes]) -> bytes:
+    rest = resource.without("id")
+    content = b'{"id":"%s",%s' % (address.rpartition("/")[2].encode(), rest[1:])
+    if len(addresses) < 2:
+        return content
+    return _REFERENCE.sub(lambda match: b'%s%s"' % (match[1], addresses.get(match[2], match[2])), content)
+
+
+def _memberships(group: Kept) -> Iterator[Kept]:
+    """Rows that lead from each member to its report or panel."""
+    content = group.content or b""
+    if b'"result"' not in content and b'"hasMember"' not in content:
+        return
+    base, _ = located(group.reference) or ("", "")
+    with suppress(Fault):
+        for reference in results.listed(Resource(content)):
+            if member := located(reference, base):
+                address = GROUP_OF + "".join(member)
+                now = datetime.now(UTC)
+                yield Kept(address, group.patient_id, now, b"", _NOTHING_FILED, group.reference.encode())

@@ -1,0 +1,149 @@
+"""Writes at /fhir, the rest-hook at /fhir/hook, and reading back what was written."""
+
+import asyncio
+import io
+import re
+import time
+from contextlib import AsyncExitStack
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Request, Response
+from starlette.concurrency import run_in_threadpool
+from starlette.convertors import StringConvertor, register_url_convertor
+
+from gateway.fhir.incoming import envelope
+from gateway.fhir.incoming.answers import answer, answer_hook
+from gateway.fhir.incoming.entries import TAKEN
+from gateway.fhir.incoming.envelope import Route
+from gateway.fhir.incoming.hospital import NUDGE, Hospital, from_server
+from gateway.fhir.incoming.message import OWN_ID
+from gateway.fhir.incoming.parsing import ID
+from gateway.fhir.incoming.receiver import PASSED_OVER, Receiver, Taken
+from gateway.fhir.replies import FhirError, FhirResponse, issue, outcome
+from gateway.store import notes, resources
+from gateway.web.access import Caller, Scope, require
+from gateway.web.context import Gateway
+
+# Larger bodies take turns, so that memory is bounded however many connections there are.
+_SMALL_BYTES = 2**18
+_UPLOAD_SECONDS = 120
+
+
+def _convertor(name: str, pattern: str) -> None:
+    register_url_convertor(name, type(name, (StringConvertor,), {"regex": pattern})())
+
+
+_convertor("fhir_type", "[A-Z][A-Za-z]{1,40}")
+_convertor("fhir_id", ID)
+# Isopter's own patients, exams and models are served by the read API.
+_convertor("fhir_sent", rf"(?:{'|'.join(TAKEN)})/(?!{OWN_ID}$|(?<=Device/)models-){ID}")
+
+router = APIRouter(prefix="/fhir")
+Sender = Annotated[Caller, Depends(require(Scope.SEND))]
+
+
+@router.post("/hook")
+@router.post("/hook/{kind:fhir_type}")
+@router.api_route("/hook/{kind:fhir_type}/{id:fhir_id}", methods=["PUT", "DELETE"])
+@router.api_route("/hook/{kind:fhir_type}/{id:fhir_id}/_history/{version:fhir_id}", methods=["PUT", "DELETE"])
+async def hook(request: Request, _: Sender) -> Response:
+    inlet = _inlet(request)
+    if request.method == "POST" and request.headers.get("content-length", _chunked(request)) == "0":
+        # A notification with no payload only says that something has changed.
+        await run_in_threadpool(notes.put, inlet.gateway.db, NUDGE, time.time())
+        return FhirResponse(outcome(issue("informational", "Isopter will poll.", "information")))
+    taken = await inlet.receive(request, from_server(inlet.receiver.hospital, request.method, _path(request)))
+    return answer_hook(taken, None if taken.bundle else taken.outcomes[0].content)
+
+
+@router.post("")
+@router.post("/")
+@router.api_route("/{kind:fhir_type}", methods=["POST", "PUT", "DELETE"])
+@router.api_route("/{kind:fhir_type}/{id:fhir_id}", methods=["PUT", "DELETE"])
+async def write(request: Request, caller: Sender) -> Response:
+    params, query = request.path_params, request.scope["query_string"].decode("latin-1")
+    if request.method == "DELETE" and (params["kind"] not in TAKEN or "id" not in params):
+        raise FhirError(405, "not-supported", f"Delete by id, and only {', '.join(TAKEN)}.")
+    ndjson = "ndjson" in request.headers.get("content-type", "").lower()
+    if ndjson and request.method != "POST":
+        raise FhirError(415, "not-supported", "NDJSON is sent by POST.")
+    conditional = request.method == "PUT" and "id" not in params and query
+    url = _path(request) + (f"?{query}" if conditional else "")
+    site = f"{request.base_url}fhir/"
+    sent = envelope.Request(Route.DIRECT, "", caller.name, request.method, url, ndjson, site)
+    return answer(await _inlet(request).receive(request, sent), site, request.headers.get("prefer", ""))
+
+
+@router.get("/{address:fhir_sent}")
+def read_back(request: Request, caller: Annotated[Caller, Depends(require(Scope.READ))]) -> Response:
+    kept = resources.get(request.app.state.gateway.db, request.path_params["address"])
+    if kept is None or kept.content in (None, PASSED_OVER):
+        raise FhirError(404, "not-found", "Nothing is kept under this id.")
+    if not kept.content:
+        raise FhirError(410, "deleted", "This has been deleted.")
+    caller.audit("fhir-read", [kept.patient_id] if kept.patient_id else [], kept.reference.partition("/")[0])
+    return Response(kept.content, media_type=FhirResponse.media_type)
+
+
+class _Inlet:
+    def __init__(self, gateway: Gateway) -> None:
+        self.gateway = gateway
+        self.receiver = Receiver(gateway.db, gateway.settings, Hospital.configured())
+        self._large = asyncio.Lock()
+
+    async def receive(self, request: Request, sent: envelope.Request) -> Taken:
+        origin = request.client.host if request.client else ""
+        async with AsyncExitStack() as turn:
+            taken = await run_in_threadpool(self.receiver.take, sent, await self._body(request, turn), origin)
+            # Shielded, so that a sender who hangs up cannot leave a message stored but not kept.
+            await asyncio.shield(self._store(taken))
+        return taken
+
+    async def _store(self, taken: Taken) -> None:
+        receipt = await self.gateway.intake.submit(taken.arrival) if taken.arrival else None
+        if taken.kept or taken.awaits:
+            await run_in_threadpool(self.receiver.keep, [(taken, receipt)])
+
+    async def _body(self, request: Request, turn: AsyncExitStack) -> bytes:
+        headers, limit = request.headers, self.gateway.settings.max_message_bytes
+        if re.search("xml|turtle", headers.get("content-type", "")) or (
+            headers.get("content-encoding", "identity") != "identity"
+        ):
+            raise FhirError(415, "not-supported", "Send uncompressed JSON, as application/fhir+json.")
+        too_long = FhirError(413, "too-long", f"A message may have {limit:,} bytes.", {"Connection": "close"})
+        if int(headers.get("content-length", 0)) > limit:
+            raise too_long
+        body, waited = io.BytesIO(), False
+        try:
+            async with asyncio.timeout(_UPLOAD_SECONDS):
+                async for chunk in request.stream():
+                    if body.tell() + len(chunk) > limit:
+                        raise too_long
+                    body.write(chunk)
+                    if body.tell() > _SMALL_BYTES and not waited:
+                        waited = True
+                        await turn.enter_async_context(self._large)
+        except TimeoutError:
+            raise FhirError(
+                408, "timeout", f"The body must arrive within {_UPLOAD_SECONDS} seconds."
+            ) from None
+        return body.getvalue()
+
+
+def _inlet(request: Request) -> _Inlet:
+    state = request.app.state
+    if not hasattr(state, "fhir_inlet"):
+        state.fhir_inlet = _Inlet(state.gateway)
+    inlet: _Inlet = state.fhir_inlet
+    return inlet
+
+
+def _path(request: Request) -> str:
+    params = request.path_params
+    path = "/".join(params[name] for name in ("kind", "id") if name in params)
+    return "" if path == "Bundle" else path
+
+
+def _chunked(request: Request) -> str:
+    """The length of a body that states none."""
+    return "unknown" if "transfer-encoding" in request.headers else "0"

@@ -1,0 +1,124 @@
+"""Following the hospital's FHIR server, and taking up FHIR messages that waited for a reference."""
+
+import time
+import uuid
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+import structlog
+
+from gateway.fhir.client import Refused, Unavailable
+from gateway.fhir.incoming.following import Following
+from gateway.fhir.incoming.hospital import FOLLOWED, NUDGE, FollowSettings, Hospital
+from gateway.fhir.incoming.receiver import Receiver
+from gateway.identity import Authorities
+from gateway.settings import Settings
+from gateway.store import notes, resources
+from gateway.store.database import Database
+from ml.errors import IsopterError
+
+log = structlog.get_logger()
+
+_LEASE_SECONDS = 20.0
+_TURN_SECONDS = 1.0  # of work in one call, so that a worker can stop promptly
+_SUBSCRIPTION_CHECK_SECONDS = 600.0
+_OUTAGE_SECONDS = 10.0
+
+
+class Follower:
+    """Every worker has one. Whichever holds the lease talks to the server; doing a step twice is harmless."""
+
+    def __init__(self, db: Database, settings: Settings) -> None:
+        self._db, self._options, self._authorities = db, FollowSettings(), Authorities(settings)
+        options, hospital = self._options, Hospital.configured()
+        if options.fhir_follow and hospital is None:
+            raise IsopterError("ISOPTER_FHIR_FOLLOW needs ISOPTER_FHIR_URL")
+        if options.fhir_hook_url and not (options.fhir_follow and options.fhir_hook_token):
+            raise IsopterError("ISOPTER_FHIR_HOOK_URL needs ISOPTER_FHIR_FOLLOW and ISOPTER_FHIR_HOOK_TOKEN")
+        self._receiver = Receiver(db, settings, hospital)
+        self._steps: Iterator[int | None] | None = None
+        self._name = uuid.uuid4().hex
+        self._renew_at = self._subscribe_at = self._poll_at = 0.0
+        self._nudged: float | None = None
+
+    def run(self) -> int:
+        """Do what is due. Returns how many resources were taken."""
+        until, taken = time.monotonic() + _TURN_SECONDS, 0
+        while time.monotonic() < until and self._receiver.read_again():
+            taken += 1
+        hospital, until = self._receiver.hospital, time.monotonic() + _TURN_SECONDS
+        while hospital and self._options.fhir_follow and time.monotonic() < until and self._has_lease():
+            # If a step raises, its generator is spent, and the next call begins again from the cursors.
+            steps, self._steps = self._steps or self._follow(hospital), None
+            try:
+                step = next(steps)
+            except Unavailable as outage:
+                log.warning("follow_paused", cause=str(outage))
+                self._poll_at = 0
+                self._steps = _idle(
+                    outage.retry_after or min(_OUTAGE_SECONDS, self._options.fhir_poll_seconds)
+                )
+                break
+            except StopIteration:
+                continue
+            self._steps = steps
+            if step is None:
+                break
+            taken += step
+        return taken
+
+    def _has_lease(self) -> bool:
+        if time.monotonic() >= self._renew_at:
+            if not resources.lease(self._db, "follower", self._name, _LEASE_SECONDS):
+                self._steps = None
+                return False
+            self._renew_at = time.monotonic() + _LEASE_SECONDS / 3
+        return True
+
+    def _follow(self, hospital: Hospital) -> Iterator[int | None]:
+        """A page at a time, and None whenever nothing is due."""
+        day = self._options.fhir_follow_since
+        since = datetime(day.year, day.month, day.day, tzinfo=UTC) if day else datetime.now(UTC)
+        following = Following(self._db, self._receiver, hospital, since)
+        following.start()
+        while True:
+            if time.monotonic() >= self._subscribe_at:
+                yield from _unless_refused("subscription", self._subscribe(hospital))
+                self._subscribe_at = time.monotonic() + _SUBSCRIPTION_CHECK_SECONDS
+            nudged = notes.get(self._db, NUDGE)
+            if time.monotonic() >= self._poll_at or nudged != self._nudged:
+                self._nudged = nudged
+                for kind in FOLLOWED:
+                    yield from _unless_refused(f"{kind} search", following.changes(kind))
+                    if kind != "Patient":
+                        yield from _unless_refused(f"{kind} history", following.deletions(kind))
+                self._poll_at = time.monotonic() + self._options.fhir_poll_seconds
+            if waiting := self._options.fhir_backfill and resources.next_to_backfill(self._db):
+                patient_id, patient = waiting
+                exams = following.earlier_exams(self._authorities.system(patient.authority), patient.number)
+                yield from _unless_refused("backfill", exams)
+                resources.backfilled(self._db, patient_id)
+            yield 0 if waiting else None
+
+    def _subscribe(self, hospital: Hospital) -> Iterator[int]:
+        if self._options.fhir_hook_url and self._options.fhir_hook_token:
+            hospital.subscribe(
+                str(self._options.fhir_hook_url), self._options.fhir_hook_token.get_secret_value()
+            )
+            yield 0
+
+
+def _unless_refused(what: str, steps: Iterator[int]) -> Iterator[int]:
+    """Many servers have no Subscriptions or no history, or grant only some types. The rest must go on."""
+    try:
+        yield from steps
+    except (Refused, Unavailable) as refusal:
+        if isinstance(refusal, Unavailable) and refusal.status not in (403, 501):
+            raise
+        log.warning("follow_refused", what=what, status=refusal.status)
+
+
+def _idle(seconds: float) -> Iterator[None]:
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        yield None
