@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 
 import structlog
 
-from gateway.fhir.client import Refused, Unavailable
-from gateway.fhir.incoming.following import Following
+from gateway.fhir.client import Unavailable
+from gateway.fhir.incoming.following import Following, unless_refused
 from gateway.fhir.incoming.hospital import FOLLOWED, NUDGE, FollowSettings, Hospital
 from gateway.fhir.incoming.receiver import Receiver
 from gateway.identity import Authorities
@@ -83,20 +83,21 @@ class Follower:
         following.start()
         while True:
             if time.monotonic() >= self._subscribe_at:
-                yield from _unless_refused("subscription", self._subscribe(hospital))
+                yield from unless_refused("subscription", self._subscribe(hospital), also=500)
                 self._subscribe_at = time.monotonic() + _SUBSCRIPTION_CHECK_SECONDS
             nudged = notes.get(self._db, NUDGE)
             if time.monotonic() >= self._poll_at or nudged != self._nudged:
                 self._nudged = nudged
                 for kind in FOLLOWED:
-                    yield from _unless_refused(f"{kind} search", following.changes(kind))
+                    yield from unless_refused(f"{kind} search", following.changes(kind), also=500)
                     if kind != "Patient":
-                        yield from _unless_refused(f"{kind} history", following.deletions(kind))
+                        yield from unless_refused(f"{kind} history", following.deletions(kind), also=500)
                 self._poll_at = time.monotonic() + self._options.fhir_poll_seconds
             if waiting := self._options.fhir_backfill and resources.next_to_backfill(self._db):
                 patient_id, patient = waiting
-                exams = following.earlier_exams(self._authorities.system(patient.authority), patient.number)
-                yield from _unless_refused("backfill", exams)
+                yield from following.earlier_exams(
+                    self._authorities.system(patient.authority), patient.number
+                )
                 resources.backfilled(self._db, patient_id)
             yield 0 if waiting else None
 
@@ -106,16 +107,6 @@ class Follower:
                 str(self._options.fhir_hook_url), self._options.fhir_hook_token.get_secret_value()
             )
             yield 0
-
-
-def _unless_refused(what: str, steps: Iterator[int]) -> Iterator[int]:
-    """Many servers have no Subscriptions or no history, or grant only some types. The rest must go on."""
-    try:
-        yield from steps
-    except (Refused, Unavailable) as refusal:
-        if isinstance(refusal, Unavailable) and refusal.status not in (403, 501):
-            raise
-        log.warning("follow_refused", what=what, status=refusal.status)
 
 
 def _idle(seconds: float) -> Iterator[None]:

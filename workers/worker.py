@@ -13,6 +13,7 @@ from gateway.store import retention, status
 from gateway.store.database import Database
 from workers.assess import Assessor
 from workers.deliver import Deliverer
+from workers.follow import Follower
 from workers.job import Job
 
 log = structlog.get_logger()
@@ -34,6 +35,9 @@ class Worker:
         self.deliver = Job("deliver", deliverer.run, poll_seconds=1)
         self.assess.after_step = self.deliver.wake
         self._jobs = [self.assess, self.deliver, Job("heartbeat", self._beat, status.HEARTBEAT_SECONDS)]
+        follow = Job("follow", Follower(self._db, settings).run, poll_seconds=1)
+        follow.after_step = self.assess.wake
+        self._jobs.append(follow)
         self._jobs.append(Job("expire", lambda: retention.expire(self._db), poll_seconds=3600))
 
     def __enter__(self) -> Self:

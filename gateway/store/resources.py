@@ -52,7 +52,7 @@ def last_written(db: Database, addresses: Collection[str]) -> dict[str, datetime
         c.reference.in_(addresses), c.content.is_distinct_from(b"")
     )
     with db.read() as connection:
-        return dict(connection.execute(query).tuples().all())
+        return dict(connection.execute(query).all())
 
 
 def keep(

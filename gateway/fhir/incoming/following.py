@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 import structlog
 
-from gateway.fhir.client import Refused
+from gateway.fhir.client import Refused, Unavailable
 from gateway.fhir.incoming.envelope import Found
 from gateway.fhir.incoming.hospital import FOLLOWED, Hospital, from_server
 from gateway.fhir.incoming.parsing import Fault, Resource
@@ -21,7 +21,6 @@ log = structlog.get_logger()
 
 # A write shows in searches only when its transaction commits, which may be well after its lastUpdated.
 _OVERLAP = timedelta(minutes=2)
-_PAGE = "100"
 
 
 class Following:
@@ -42,7 +41,7 @@ class Following:
         params = {
             "_lastUpdated": f"ge{_instant(cursor - _OVERLAP)}",
             "_sort": "_lastUpdated",
-            "_count": _PAGE,
+            "_count": _page_size(kind),
         }
         began = None
         for found, page in self._hospital.pages(kind, FOLLOWED[kind] | params):
@@ -78,7 +77,11 @@ class Following:
 
     def earlier_exams(self, system: str, number: str) -> Iterator[int]:
         token = "|".join(re.sub(r"([\\|,$])", r"\\\1", part) for part in (system, number))
-        found, _ = next(self._hospital.pages("Patient", {"identifier": token, "_count": "10"}))
+        try:
+            found, _ = next(self._hospital.pages("Patient", {"identifier": token, "_count": "10"}))
+        except Refused as refusal:
+            log.warning("backfill_skipped", cause=f"the server answered {refusal.status}")
+            return
         # A server that ignores the parameter answers with everyone.
         matches = [
             patient
@@ -94,9 +97,11 @@ class Following:
         yield self._take(matches, backlog=True)
         for kind, params in FOLLOWED.items():
             if kind != "Patient":
-                about = {"patient": f"Patient/{matches[0]['id']}", "_count": _PAGE}
-                for found, _ in self._hospital.pages(kind, params | about):
-                    yield self._take(found, backlog=True)
+                about = {"patient": f"Patient/{matches[0]['id']}", "_count": _page_size(kind)}
+                pages = self._hospital.pages(kind, params | about)
+                yield from unless_refused(
+                    f"{kind} backfill", (self._take(some, backlog=True) for some, _ in pages)
+                )
 
     def _take(self, found: list[Json], backlog: bool) -> int:
         known = resources.last_written(self._db, list(map(self._hospital.address, found)))
@@ -128,6 +133,24 @@ class Following:
 
     def _advance(self, name: str, cursor: datetime) -> None:
         notes.put(self._db, self._note(name), cursor.isoformat())
+
+
+def unless_refused(what: str, steps: Iterator[int], also: int = 501) -> Iterator[int]:
+    """Many servers have no Subscriptions or no history, or grant only some types. The rest must go on.
+
+    `also` is a further status to pass over, for a step that will be tried again anyway.
+    """
+    try:
+        yield from steps
+    except (Refused, Unavailable) as refusal:
+        if isinstance(refusal, Unavailable) and refusal.status not in (403, 501, also):
+            raise
+        log.warning("follow_refused", what=what, status=refusal.status)
+
+
+def _page_size(kind: str) -> str:
+    # A report may carry a PDF of many megabytes.
+    return "10" if kind == "DiagnosticReport" else "100"
 
 
 def _is_known(original: bytes, written: datetime | None) -> bool:

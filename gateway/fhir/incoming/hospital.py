@@ -71,8 +71,9 @@ class Hospital:
             return Found() if refusal.status == 410 else None
         except Unavailable as outage:
             # A refusal of one kind of resource, such as Device, says nothing of the others.
-            if outage.status != 403:
-                self._resting_until = time.monotonic() + _REST_SECONDS
+            if outage.status == 403:
+                return None
+            self._resting_until = time.monotonic() + _REST_SECONDS
             raise Unresolved("transient", str(outage)) from None
         return self.found(resource) if resource else None
 
@@ -118,7 +119,7 @@ class Hospital:
 
     def _group_of(self, member: str) -> Json | None:
         for kind, name in ("Observation", "has-member"), ("DiagnosticReport", "result"):
-            groups, _ = next(self.pages(kind, {name: member, "_count": "20"}))
+            groups, _ = next(self.pages(kind, {name: member, "_count": "3"}))
             # A server that does not know the parameter may ignore it. The reader checks the list again.
             standing = [group for group in groups if group.get("status") != "entered-in-error"]
             if groups:
