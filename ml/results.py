@@ -3,15 +3,21 @@
 Probabilities run from 0 to 1 and intervals are 90%. Only a part whose inputs are absent is None.
 """
 
-from datetime import date
+from datetime import date, timedelta
 from enum import StrEnum
 
 from msgspec import Struct
 
-from ml.clinical.exams import Eye
+from ml.clinical.exams import DAYS_PER_YEAR, Eye
 from ml.clinical.grids import Pattern
 
 HORIZONS = (1.0, 2.0, 5.0)
+# What each model's probability is of. Progression is true loss beyond ageing: of MD at this rate, or of
+# this many points at 1 dB a year.
+PROGRESSION_DB_PER_YEAR, PROGRESSING_POINTS = -0.2, 3
+RAPID_DB_PER_YEAR = -1.0
+# A central defect: this many points of one hemifield of the 10-2, this far below normal.
+DEFECT_POINTS, DEFECT_DB = 3, -6.0
 
 
 class Model(StrEnum):
@@ -128,9 +134,7 @@ class Assessment(Struct, frozen=True, kw_only=True):
     last_test: date  # the newest exam used
     fields_used: int
     last_field: date | None = None  # the newest field in the trend; forecasts count from it
-    pattern: Pattern | None = (
-        None  # the scale of MD and its rates: 24-2 (also for 24-2C and 30-2), 10-2 or G1
-    )
+    pattern: Pattern | None = None  # the scale of MD: 24-2 (also for 24-2C and 30-2), 10-2 or G1
     device_md: bool = False  # the trend follows the device's own MD, not one computed from points
     summary: str  # the conclusion in a sentence, with its uncertainty
     md: Interval | None = None  # true MD at the last test, dB
@@ -149,6 +153,14 @@ class Assessment(Struct, frozen=True, kw_only=True):
     drivers: list[str] = []  # what drove the result, in a clinician's words
     left_out: list[LeftOut] = []
     flags: list[Flag] = []
+
+    @property
+    def next_test(self) -> date | None:
+        if self.next_test_months is None:
+            return None
+        return (self.last_field or self.last_test) + timedelta(
+            round(self.next_test_months * DAYS_PER_YEAR / 12)
+        )
 
     def risk(self, model: Model) -> Risk | CentralField | None:
         if model is Model.CENTRAL_FIELD:

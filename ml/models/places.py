@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from ml.clinical.anatomy import disc_angle, sectors
 from ml.clinical.grids import BLIND_SPOT, GRIDS, Pattern
 from ml.clinical.surface import Floats
+from ml.results import DEFECT_DB, DEFECT_POINTS
 
 Indexes = NDArray[np.intp]
 
@@ -46,6 +47,13 @@ def nearest(to: Floats, source: Floats, count: int) -> Indexes:
 
 def wide_index(x: float, y: float) -> int:
     return int(np.flatnonzero((np.array([x, y]) == WIDE).all(axis=1))[0])
+
+
+def defect(td: Floats) -> Floats:
+    """1 or 0 for each (..., 68) field, or NaN if too few of its points are known."""
+    deep, upper = td <= DEFECT_DB, CENTRE[:, 1] > 0
+    found = np.maximum((deep & upper).sum(axis=-1), (deep & ~upper).sum(axis=-1)) >= DEFECT_POINTS
+    return np.where(np.isnan(td).sum(axis=-1) <= 8, found, np.nan)
 
 
 @cache

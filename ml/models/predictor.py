@@ -15,7 +15,8 @@ from ml.models.encode import Batch
 from ml.models.features import CENTRAL_FEATURES, EYE_FEATURES, GROUPS, POINT_FEATURES, SCAN_FEATURES
 from ml.models.networks import Committee, PlaceNetwork
 from ml.models.places import CENTRE, WIDE, WIDE_SECTORS, averaging
-from ml.models.trend import RAPID_DB_PER_YEAR, Z_90, Posterior, Trend
+from ml.models.trend import Z_90, Posterior, Trend
+from ml.results import RAPID_DB_PER_YEAR
 
 MAX_HORIZON_YEARS = 10.0
 MILESTONES_DB = (-12.0, -20.0)

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from ml.models.encode import CONTEXT
 from ml.models.series import Line, Series
 
-RAPID_DB_PER_YEAR = -1.0
 QUANTILES = (0.5, 0.05, 0.95)  # the order of every interval: estimate, low, high
 Z_90 = 1.6449
 RECENT_YEARS = 2.0

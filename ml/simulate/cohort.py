@@ -13,13 +13,11 @@ from ml.clinical.norms import normal
 from ml.clinical.surface import Floats
 from ml.models.encode import USUAL_RNFL_FLOOR_UM
 from ml.models.places import SEEING
+from ml.results import PROGRESSING_POINTS, PROGRESSION_DB_PER_YEAR
 from ml.simulate import fields
 from ml.simulate.fields import Eyes
 
 FIRST_DAY = date(2000, 1, 3)
-# Progression is true loss beyond ageing: of MD at this rate, or of this many points at 1 dB a year.
-PROGRESSION_DB_PER_YEAR = -0.2
-PROGRESSING_POINTS = 3
 
 
 class Truth(NamedTuple):

@@ -145,7 +145,7 @@ def _patient(rng: Generator, story: Story, number: int, today: date) -> tuple[Hi
             acuity = rng.normal(0.06, 0.04) + (0.06 * when if story is Story.CATARACT and row == 0 else 0)
             clinical = {
                 "iop": float(round(usual_iop + rng.normal(0, 1.8))),
-                "acuity_logmar": round(acuity, 1) + 0.0,
+                "acuity_logmar": round(float(acuity), 1) + 0.0,
             }
             exams[row] += [field, Exam(side, day, values=clinical | ({"cct": cct} if test == 0 else {}))]
             if (len(years) - test) % 2:

@@ -12,14 +12,12 @@ from ml.clinical.grids import GRIDS, Pattern
 from ml.clinical.norms import normal
 from ml.clinical.surface import Floats
 from ml.models.encode import deviations
-from ml.models.places import CENTRE, resample
+from ml.models.places import resample
 from ml.selection import Selection, has_points, select
 from ml.simulate import cohort, fields
 from ml.training.cases import Course, cut, without_indices
 
 PAIR_WITHIN_DAYS = 30
-# A central defect: this many points of one hemifield of the 10-2, this far below normal.
-DEFECT_POINTS, DEFECT_DB = 3, -6.0
 _HIDDEN = {
     Pattern.P24_2: [i for i, (x, y) in enumerate(GRIDS[Pattern.P24_2]) if abs(x) == abs(y) == 3],
     # The G1 points that stand for none of the 24-2's.
@@ -35,13 +33,6 @@ _24_2C_IN_10_2 = [
 class CentralCase(NamedTuple):
     chosen: Selection
     td: Floats  # (68,) NaN where the answer is unknown
-
-
-def defect(td: Floats) -> Floats:
-    """1 or 0 for each (..., 68) field, or NaN if too few of its points are known."""
-    deep, upper = td <= DEFECT_DB, CENTRE[:, 1] > 0
-    found = np.maximum((deep & upper).sum(axis=-1), (deep & ~upper).sum(axis=-1)) >= DEFECT_POINTS
-    return np.where(np.isnan(td).sum(axis=-1) <= 8, found, np.nan)
 
 
 def _central_td(exam: Exam, history: History) -> Floats:

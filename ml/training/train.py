@@ -16,7 +16,7 @@ from ml.errors import IsopterError
 from ml.models.bundle import Bundle, Cohort, Provenance, best_device, pack
 from ml.models.encode import encode
 from ml.models.features import EYE_FEATURES
-from ml.models.places import SEEING
+from ml.models.places import SEEING, defect
 from ml.models.predictor import CentralInputs, Inputs, Predictor
 from ml.selection import has_points
 from ml.simulate import cohort, fields
@@ -145,7 +145,7 @@ def blend(real: Later, simulated: Later, simulated_weights: Tensor, simulated_sh
 
 def central_table(predictor: Predictor, pairs: list[CentralCase]) -> tuple[CentralInputs, Centres]:
     td = np.array([case.td for case in pairs])
-    truth = fit.tensors(Centres(td, central_cases.defect(td)), predictor.widening)  # type: ignore[arg-type]
+    truth = fit.tensors(Centres(td, defect(td)), predictor.widening)  # type: ignore[arg-type]
     return fit.read_central(predictor, [case.chosen for case in pairs]), truth
 
 
