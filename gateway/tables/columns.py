@@ -51,7 +51,7 @@ class TableError(IsopterError):
 
 
 class Header(Struct):
-    width: int  # up to the last named column
+    widths: range  # from the last named column to the last of all
     places: dict[str, int]  # of the details and measures
     points: dict[Layer, list[int | None]]  # where point 1, point 2... are
     units: dict[str, str]
@@ -60,7 +60,9 @@ class Header(Struct):
 
     def missing(self) -> list[str]:
         needed = ("patient_id", "eye", "age" if self.uwhvf else "date")
-        return [name for name in needed if name not in self.places]
+        measured = self.points or self.places.keys() & MEASURES.keys()
+        absent = [name for name in needed if name not in self.places]
+        return absent if measured else [*absent, "a measurement such as md or s1"]
 
 
 def read_header(cells: Sequence[str]) -> Header | None:
@@ -75,7 +77,8 @@ def read_header(cells: Sequence[str]) -> Header | None:
     if len(claims) < 2:
         return None
 
-    header = Header(max(place for place, title in enumerate(titles) if title) + 1, {}, {}, {}, [], uwhvf)
+    named = max(number for number, title in enumerate(titles, 1) if title)
+    header = Header(range(named, len(titles) + 1), {}, {}, {}, [], uwhvf)
     used = set()
     for name, rivals in claims.items():
         (synonym, place, unit), *others = sorted(rivals)

@@ -16,7 +16,7 @@ from gateway.tables import cells
 from gateway.tables.cells import AmbiguousDate, DateOrder
 from gateway.tables.columns import TableError
 from gateway.tables.reader import Row, encode
-from gateway.tables.rows import UWHVF, Notify, rows
+from gateway.tables.rows import ONE_CELL_OVER, UWHVF, Notify, rows
 from gateway.tables.sheets import WORKBOOKS, Cells, sheets
 from ml.clinical.exams import DAYS_PER_YEAR, MEASURES, Kind
 
@@ -93,9 +93,11 @@ class _Survey:
         self._births: dict[tuple[str, str], date] = {}
         self._first_ages: dict[tuple[str, str], float] = {}
         self._repeats: set[int] = set()
+        self._all_over = True  # some exports end every row with a separator, but not the header
 
     def add(self, where: str, row: Row) -> None:
-        said = {} if row.fault else row.cells
+        self._all_over &= row.fault == ONE_CELL_OVER
+        said = row.cells if row.fault in ("", ONE_CELL_OVER) else {}
         for column, met in self._dates.items():
             if text := said.get(column):
                 met.setdefault(text, where)
@@ -114,6 +116,7 @@ class _Survey:
     def settle(self, notify: Notify) -> None:
         if not self._visits:
             raise TableError("the table has a header and no rows")
+        self._all_over &= len(self._visits) > 1
         self._settle_dates()
         self._settle_percentages()
         self._settle_visits(notify)
@@ -123,6 +126,8 @@ class _Survey:
 
     def complete(self, number: int, row: Row) -> None:
         patient = _patient(row)
+        if self._all_over:
+            row.fault = ""
         if "date" not in row.cells:
             with suppress(Unreadable, KeyError):
                 row.cells["date"] = str(self._day(patient, "", row.cells["age"]))

@@ -37,7 +37,8 @@ class Row(Struct, omit_defaults=True, forbid_unknown_fields=True):
     repeat: bool = False  # the table has another test of this eye at the same time
     revised: datetime | None = None  # when it was imported in place of an earlier row
     partial: bool = False  # it lacks columns that the earlier row had, whose values stand
-    fault: str = ""
+    fault: str = ""  # its cells may have shifted
+    late_id: bool = False  # its patient number follows its eye or date, which then cannot vouch for it
 
     def kind(self) -> Kind | None:
         if any(map(any, self.points.values())):
@@ -82,8 +83,8 @@ class Reader:
         reading = Reading(
             SENDER, type="row", problems=[Problem("", row.fault)] if row.fault else said.problems
         )
-        # A totals row has a word where the patient number goes, and nothing else that an exam has.
-        if number and (findings.eye or findings.day or row.cells.get("eye") or row.cells.get("date")):
+        # A footnote has words where the patient number goes, and a shifted row may have anything there.
+        if number and (findings.eye or findings.day) and not (row.fault and row.late_id):
             patient = self._authorities.identify(row.cells.get("authority"), number)
             test = findings.pattern or row.kind()
             name = findings.eye, findings.day, clock, test, row.repeat and row.measurements()

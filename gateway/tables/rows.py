@@ -15,11 +15,13 @@ from ml.clinical.exams import MEASURES
 
 Notify = Callable[[str], None]
 UWHVF = "UWHVF"
+ONE_CELL_OVER = "the row has one cell more than the header has columns"
+_TOTAL = re.compile(r"(?:grand |sub ?)?totals?|sum|mean|average|median|count", re.IGNORECASE)
 _plain = lru_cache(maxsize=2**15)(cells.plain)
 
 
 def rows(sheets: Iterable[tuple[str, Cells | None]], notify: Notify) -> Iterator[tuple[str, Row]]:
-    lacking: list[list[str]] = []
+    lacking: list[Header] = []
     found = False
     for name, lines in sheets:
         header = lines and _find_header(lines, lacking)
@@ -29,16 +31,19 @@ def rows(sheets: Iterable[tuple[str, Cells | None]], notify: Notify) -> Iterator
         elif name:
             notify(f"sheet {name} is not read: it " + ("has no header of exams" if lines else "is hidden"))
     if not found:
-        missing = min(lacking, key=len, default=["patient_id", "eye", "date"])
-        raise TableError(f"no header row was found with a column for {', '.join(missing)}")
+        if not lacking:
+            raise TableError("no header row was found with the columns patient_id, eye and date")
+        nearest = min(lacking, key=lambda header: len(header.missing()))
+        unknown = f". Not known: {_list(nearest.ignored)}" if nearest.ignored else ""
+        raise TableError(f"the header has no column for {', '.join(nearest.missing())}{unknown}")
 
 
-def _find_header(lines: Cells, lacking: list[list[str]]) -> Header | None:
+def _find_header(lines: Cells, lacking: list[Header]) -> Header | None:
     for _, texts in islice(lines, HEADER_WITHIN_ROWS):
         if header := read_header(texts):
             if not header.missing():
                 return header
-            lacking.append(header.missing())
+            lacking.append(header)
     return None
 
 
@@ -56,6 +61,10 @@ def _data(header: Header, lines: Cells, notify: Notify) -> Iterator[tuple[str, R
                 header, below_header = another, True
                 _describe(header, notify)
                 continue
+            first, *others = filter(None, texts)
+            if _TOTAL.fullmatch(first) and not any(map(_is_eye, others)):
+                notify(f"{where} is not read: it is a row of totals")
+                continue
             if _is_remark(texts) or (below_header and _take_units(header, texts)):
                 continue
         below_header = False
@@ -63,10 +72,6 @@ def _data(header: Header, lines: Cells, notify: Notify) -> Iterator[tuple[str, R
 
 
 def _describe(header: Header, notify: Notify) -> None:
-    if not header.points and header.places.keys().isdisjoint(MEASURES):
-        raise TableError(
-            f"no column holds a measurement, such as md or s1. Not known: {_list(header.ignored)}"
-        )
     if header.uwhvf:
         notify("UWHVF has no dates, so each patient's first test is put on 2000-01-03")
     elif not {"age", "birth_date"} & header.places.keys():
@@ -109,17 +114,19 @@ def _take_units(header: Header, texts: list[str]) -> bool:
 
 def _row(header: Header, texts: list[str]) -> Row:
     fault = ""
-    if len(texts) < header.width or any(texts[header.width :]):
-        # Every cell after a lost or stray separator sits under the wrong title.
-        fault = f"the row has {len(texts)} cells, but the header has {header.width} columns"
-        texts = texts + [""] * header.width
+    # Every cell after a lost or stray separator sits under the wrong title.
+    if len(texts) == header.widths.stop and not texts[-1]:
+        fault = ONE_CELL_OVER
+    elif len(texts) not in header.widths:
+        fault = f"the row has {len(texts)} cells, but the header has {header.widths[-1]} columns"
+        texts = texts + [""] * header.widths.start
     row = Row({name: texts[place] for name, place in header.places.items()}, units=header.units, fault=fault)
     row.points = {
         layer: ["" if place is None else texts[place] for place in places]
         for layer, places in header.points.items()
     }
-    if fault and header.places["patient_id"] > 0:
-        row.cells["unsure_patient_id"] = row.cells.pop("patient_id")
+    if fault:
+        row.late_id = header.places["patient_id"] > min(header.places["eye"], header.places.get("date", 99))
     if header.uwhvf:
         row.cells["authority"] = UWHVF
     return row

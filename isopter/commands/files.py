@@ -12,7 +12,10 @@ from ml.errors import IsopterError
 
 if TYPE_CHECKING:
     from gateway.backlog import Tally
+    from gateway.chart import Chart
     from isopter.api import EyeAssessment
+
+    Assessed = tuple[Chart, list[EyeAssessment]]
 
 app = typer.Typer()
 
@@ -53,6 +56,12 @@ def assess(
     paths: Paths,
     json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each eye.")] = False,
     horizons: Annotated[str, typer.Option(help="Years after the last test to forecast.")] = "1,2,5",
+    report: Annotated[
+        Path | None,
+        typer.Option(
+            help="Also write this HTML file, with a page to print for each patient.", dir_okay=False
+        ),
+    ] = None,
     bundle: Annotated[
         Path | None, typer.Option(help="A model bundle of your own.", exists=True, file_okay=False)
     ] = None,
@@ -70,12 +79,18 @@ def assess(
         years = [float(part) for part in horizons.split(",")]
     except ValueError:
         raise typer.BadParameter("give years such as 1,2,5", param_hint="--horizons") from None
+    # `assess --report *.csv` must not overwrite the first of them.
+    if report and report.suffix.lower() not in (".html", ".htm"):
+        raise typer.BadParameter("give a file name that ends in .html", param_hint="--report")
     errors = _Errors()
     spelling = Spelling.of(encoding, date_order, percentages, authority)
     charts = Files(settings(), spelling, errors.fail, errors.notify).charts(paths)
     if not charts:
         raise IsopterError("No exams were read.")
-    assessed = assess_charts(charts, years, bundle)
+    assessed: Iterable[Assessed] = assess_charts(charts, years, bundle)
+    if report:
+        assessed = list(assessed)
+        _write_report(report, assessed)
     eyes = (eye for _, both in assessed for eye in both)
     sys.stdout.writelines(f"{line}\n" for line in ((eye.to_json() for eye in eyes) if json else _table(eyes)))
     if errors.failures:
@@ -128,6 +143,17 @@ def import_files(
     audit.command(db, "import", detail=f"ended: {job.tally.read} read, {job.tally.held} held")
     if errors.failures:
         raise IsopterError(f"{errors.failures:,} could not be read. Fix them and import again.")
+
+
+def _write_report(path: Path, assessed: Iterable["Assessed"]) -> None:
+    from gateway.web.console.report import reports
+
+    page = reports(assessed)
+    try:
+        path.touch(mode=0o600)
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise IsopterError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def _outcome(tally: "Tally") -> Iterator[str]:
