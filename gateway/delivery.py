@@ -1,7 +1,9 @@
 """What every destination for results has in common."""
 
+import ssl
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Protocol
 
 from pydantic import field_validator
@@ -28,6 +30,19 @@ class DeliverySettings(Section):
     @property
     def sent_models(self) -> frozenset[Model]:
         return frozenset(Model) - self.silent_models
+
+
+def client_tls(ca_file: Path | None, certificate: Path | None) -> ssl.SSLContext:
+    try:
+        tls = ssl.create_default_context(cafile=ca_file)
+        if certificate:
+            tls.load_cert_chain(certificate, password="")
+    except ssl.SSLError:
+        files = " and ".join(str(file) for file in (ca_file, certificate) if file)
+        raise IsopterError(
+            f"Check {files}: PEM, and a client certificate with its key and no password."
+        ) from None
+    return tls
 
 
 class Unavailable(IsopterError):

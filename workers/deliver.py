@@ -14,6 +14,7 @@ from gateway.settings import Settings
 from gateway.store import notes, outbox
 from gateway.store.database import Database, StoreUnavailable
 from gateway.store.queue import LEASE_SECONDS, Lease
+from workers.oru import OruSender, OruSettings
 
 log = structlog.get_logger()
 
@@ -30,6 +31,8 @@ class Deliverer:
         senders: list[Sender] = []
         if (server := WriteBackSettings()).fhir_url:
             senders.append(WriteBack(db, settings, server, models))
+        if (receiver := OruSettings()).oru_host:
+            senders.append(OruSender(db, receiver, models))
         self.routes = [Route(db, sender) for sender in senders]
         self.destinations = [sender.destination for sender in senders]
 
@@ -50,15 +53,17 @@ class Route:
         self._target = stable_id(sender.target)
         self._batch = FIRST_BATCH
         self._caught_up: float | None = None
+        self._rest_until = 0.0
         self._successes = 0
         self._doubts: dict[str, int] = {}  # an eye -> the count of successes when it last failed
 
     def run(self) -> int:
         self._catch_up()
         outage = notes.get(self._db, self._outage_note)
-        if outage and outage["until"] > time.time():
+        if time.time() < max(outage["until"] if outage else 0, self._rest_until):
             return 0
-        lease = self._queue.claim(self._db, 1 if outage else self._batch * self._sender.connections)
+        most = self._batch * self._sender.connections
+        lease = self._queue.claim(self._db, most)
         if not lease.rows:
             return 0
         began = time.monotonic()
@@ -67,12 +72,12 @@ class Route:
         self._successes += sent
         outcomes = {eye_id: self._judged(eye_id, outcome) for eye_id, outcome in outcomes.items()}
         doubts = [o for o in outcomes.values() if isinstance(o, Failed) and o.remedy is Remedy.WAIT]
-        if trouble is None and len(doubts) == len(outcomes) and (outage or len(doubts) > 1):
-            trouble = Unavailable(f"every delivery to {self.destination} fails")
+        if len(doubts) == most:  # a server that fails every write is not hammered with the whole backlog
+            self._rest_until = time.time() + LONGEST_PAUSE / 4
 
         not_before = time.time() + LONGEST_PAUSE
         if trouble:
-            not_before = self._hold_off(trouble, outage["failures"] + 1 if outage else 1)
+            not_before = self._hold_off(trouble, outage["failures"] + 1 if outage and not sent else 1)
         elif outage:
             notes.remove(self._db, self._outage_note)
             log.info("delivery_resumed", destination=self.destination)

@@ -2,19 +2,18 @@
 
 from importlib.metadata import version
 
+from gateway.fhir.incoming.entries import TAKEN
 from gateway.fhir.shelves import SHELVES
 from gateway.fhir.shelves.shelf import Shelf
 from gateway.fhir.terms import DEFINITIONS, FHIR_JSON, Json, narrative
 
-# What gateway.fhir.incoming takes.
-_WRITES = {"Observation": ("create", "update", "delete")}
-
 
 def capability_statement(base: str) -> Json:
     served = {kind: _served(shelf) for kind, shelf in SHELVES.items()}
-    for kind, writes in _WRITES.items():
-        resource = served.setdefault(kind, {"type": kind, "interaction": []})
-        resource["interaction"] += [{"code": code} for code in writes]
+    for kind in TAKEN:
+        resource = served.setdefault(kind, {"type": kind, "interaction": [{"code": "read"}]})
+        resource["interaction"] += [{"code": code} for code in ("create", "update", "delete")]
+        resource |= {"updateCreate": True, "conditionalUpdate": True, "conditionalDelete": "not-supported"}
     about = "Isopter takes visual fields and OCT results, and serves each eye's glaucoma risk."
     return {
         "resourceType": "CapabilityStatement",
@@ -26,7 +25,7 @@ def capability_statement(base: str) -> Json:
         "software": {"name": "Isopter", "version": version("isopter")},
         "implementation": {"description": about, "url": base},
         "fhirVersion": "4.0.1",
-        "format": [FHIR_JSON, "json"],
+        "format": [FHIR_JSON, "application/fhir+ndjson"],
         "rest": [
             {
                 "mode": "server",

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import ssl
 import time
 from collections.abc import Iterator, Mapping
 from email.utils import parsedate_to_datetime
@@ -12,7 +11,7 @@ import httpx
 import msgspec
 from pydantic import Field, FilePath, HttpUrl, SecretStr, model_validator
 
-from gateway.delivery import Unavailable
+from gateway.delivery import Unavailable, client_tls
 from gateway.fhir.terms import FHIR_JSON, Json
 from gateway.settings import Section
 from ml.errors import IsopterError
@@ -68,11 +67,8 @@ class Client:
             raise IsopterError("set ISOPTER_FHIR_URL to the base URL of the hospital's FHIR server")
         self._base = httpx.URL(str(settings.fhir_url).rstrip("/"))
         self.url = str(self._base.copy_with(userinfo=b""))
-        tls = ssl.create_default_context(cafile=settings.fhir_ca_file)
-        if settings.fhir_client_certificate:
-            tls.load_cert_chain(settings.fhir_client_certificate)
         self._http = httpx.Client(
-            verify=tls,
+            verify=client_tls(settings.fhir_ca_file, settings.fhir_client_certificate),
             timeout=httpx.Timeout(settings.fhir_timeout_seconds, connect=5),
             follow_redirects=False,
             # A proxy would see the token of a plain HTTP request.
@@ -134,8 +130,7 @@ class Client:
                 return
             # Behind a proxy the link may name another host. Only its query and last step are believed.
             link = httpx.URL(links[0])
-            last = link.path.rstrip("/").rpartition("/")[2]
-            step = last if last in (kind, "_page") else ""
+            step = next((s for s in (kind, "_page") if link.path.rstrip("/").endswith(f"/{s}")), "")
             page = self.request("GET", f"{step}?{link.query.decode()}")
 
 

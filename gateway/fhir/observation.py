@@ -82,7 +82,12 @@ def _start(component: Json) -> bytes:
 
 @cache
 def _measure_start(name: str, eye: Eye) -> bytes:
-    return _start({"code": coded(codes.measure_code(name, eye), MEASURES[name].label)})
+    code = codes.measure_code(name, eye)
+    # DICOM's newer eye codes are not in FHIR R4's copy of that system, so a validating server refuses them.
+    if code.system == codes.DCM and code.code >= "131000":
+        others = (other for other, meaning in codes.MEASURE_CODES.items() if meaning == (name, None))
+        code = next(other for other in others if other.system in (codes.SCT, codes.OURS))
+    return _start({"code": coded(code, MEASURES[name].label)})
 
 
 @cache

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from datetime import timedelta
 from functools import cache
 from typing import NamedTuple
 
@@ -23,9 +22,22 @@ from gateway.fhir.terms import (
 from gateway.findings import as_tested
 from gateway.identity import stable_id
 from gateway.results import Version
-from ml.clinical.exams import DAYS_PER_YEAR, Eye
+from ml.clinical.exams import Eye
 from ml.clinical.grids import Pattern
-from ml.results import NEEDS_REVIEW, Assessment, Flag, Interval, Level, Model, PointIntervals
+from ml.results import (
+    DEFECT_DB,
+    DEFECT_POINTS,
+    NEEDS_REVIEW,
+    PROGRESSING_POINTS,
+    PROGRESSION_DB_PER_YEAR,
+    RAPID_DB_PER_YEAR,
+    Assessment,
+    Flag,
+    Interval,
+    Level,
+    Model,
+    PointIntervals,
+)
 
 MODEL_NAMES = {
     Model.PROGRESSION: "Glaucoma progression",
@@ -49,11 +61,19 @@ class Outcome(NamedTuple):
 
 OUTCOMES = {
     Model.PROGRESSION: Outcome(
-        "MD is truly falling by 0.2 dB a year or more, or 3 points by 1 dB a year or more", -0.2, "dB/a"
+        f"MD is truly falling by {-PROGRESSION_DB_PER_YEAR:g} dB a year or more, "
+        f"or {PROGRESSING_POINTS} points by 1 dB a year or more",
+        PROGRESSION_DB_PER_YEAR,
+        "dB/a",
     ),
-    Model.RAPID_WORSENING: Outcome("MD is falling faster than 1 dB a year", -1.0, "dB/a"),
+    Model.RAPID_WORSENING: Outcome(
+        f"MD is falling faster than {-RAPID_DB_PER_YEAR:g} dB a year", RAPID_DB_PER_YEAR, "dB/a"
+    ),
     Model.CENTRAL_FIELD: Outcome(
-        "3 or more points in one hemifield of the 10-2 are at least 6 dB below normal", -6.0, "dB"
+        f"{DEFECT_POINTS} or more points in one hemifield of the 10-2 "
+        f"are at least {-DEFECT_DB:g} dB below normal",
+        DEFECT_DB,
+        "dB",
     ),
 }
 
@@ -123,9 +143,7 @@ def risk_assessment(version: Version, model: Model, view: View) -> Json:
     if model is not Model.CENTRAL_FIELD and len(view.models) == len(Model):
         conclusion.append(found.summary)
         resource["extension"] += [extension("driver", valueString=driver) for driver in found.drivers]
-        if found.next_test_months is not None:
-            wait = timedelta(round(found.next_test_months * DAYS_PER_YEAR / 12))
-            due = (found.last_field or found.last_test) + wait
+        if due := found.next_test:
             resource["extension"].append(extension("next-test", valueDate=due))
             resource["mitigation"] = f"Next visual field by {due}."
     resource["extension"] += _qualifiers(version, flags, view)

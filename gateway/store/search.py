@@ -222,9 +222,8 @@ def received(db: Database, message_ids: Collection[int]) -> dict[int, datetime]:
     wanted = list(message_ids)
     with db.read() as connection:
         for start in range(0, len(wanted), 10_000):  # SQLite limits a query's parameters
-            times.update(
-                connection.execute(_RECEIVED, {"ids": wanted[start : start + 10_000]}).tuples().all()
-            )
+            rows = connection.execute(_RECEIVED, {"ids": wanted[start : start + 10_000]})
+            times |= {row.id: row.received for row in rows}
     return times
 
 

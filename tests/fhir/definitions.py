@@ -282,11 +282,12 @@ def profiles():
             element(f"{risk}.prediction.rationale", 1),
         ],
     )
+    pointed = f"system = '{codes.URIS[codes.OURS]}' and (code = 'SENS' or code = 'TD')"
     placed = _rule(
         "iso-3",
         "A sensitivity or total deviation says where its point is",
-        f"component.where(code.coding.where(system = '{codes.URIS[codes.OURS]}' and (code = 'SENS' or code = 'TD'))"
-        f".exists()).all(extension.where(url = '{DEFINITIONS}/point').exists())",
+        f"component.where(code.coding.where({pointed}).exists())"
+        f".all(extension.where(url = '{DEFINITIONS}/point').exists())",
     )
     yield _structure(
         "eye-exam",
@@ -294,7 +295,8 @@ def profiles():
         "One exam of one eye, with a component for its pattern, each measure and each point.",
         [
             element("Observation", constraint=[placed]),
-            element("Observation.code", binding="study"),
+            element("Observation.code")
+            | {"binding": {"strength": "extensible", "valueSet": f"{VALUE_SETS}/study"}},
             _refers("Observation.subject", "Patient"),
             element("Observation.effective[x]", 1, type=[{"code": "dateTime"}]),
             element("Observation.value[x]", 0, "0"),

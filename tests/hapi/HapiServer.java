@@ -31,6 +31,7 @@ import org.eclipse.jetty.ee10.servlet.ServletContextHandler;
 import org.eclipse.jetty.ee10.servlet.ServletHolder;
 import org.eclipse.jetty.server.Server;
 import org.hl7.fhir.dstu2.model.Subscription.SubscriptionChannelType;
+import org.hl7.fhir.utilities.http.ManagedWebAccess;
 import org.springframework.beans.factory.config.ConfigurableListableBeanFactory;
 import org.springframework.context.annotation.AnnotationConfigApplicationContext;
 import org.springframework.context.annotation.Bean;
@@ -57,6 +58,7 @@ public class HapiServer {
 
   /** Arguments: the port, and H2's JDBC URL. */
   public static void main(String[] arguments) throws Exception {
+    ManagedWebAccess.setAccessPolicy(ManagedWebAccess.WebAccessPolicy.PROHIBITED);
     jdbcUrl = arguments[1];
     var spring = new AnnotationConfigApplicationContext(HapiServer.class);
     var fhir = new RestfulServer(spring.getBean(FhirContext.class));

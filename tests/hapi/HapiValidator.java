@@ -11,11 +11,14 @@ import org.hl7.fhir.common.hapi.validation.support.PrePopulatedValidationSupport
 import org.hl7.fhir.common.hapi.validation.support.SnapshotGeneratingValidationSupport;
 import org.hl7.fhir.common.hapi.validation.support.ValidationSupportChain;
 import org.hl7.fhir.common.hapi.validation.validator.FhirInstanceValidator;
+import org.hl7.fhir.utilities.http.ManagedWebAccess;
 
 /** HAPI's validator, offline. It reads one resource a line and writes one OperationOutcome a line. */
 public class HapiValidator {
   /** Arguments: the files of the profiles, code systems and value sets. */
   public static void main(String[] arguments) throws Exception {
+    // It would otherwise look for packages on the internet.
+    ManagedWebAccess.setAccessPolicy(ManagedWebAccess.WebAccessPolicy.PROHIBITED);
     var context = FhirContext.forR4();
     var parser = context.newJsonParser();
     var ours = new PrePopulatedValidationSupport(context);

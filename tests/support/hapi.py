@@ -124,7 +124,7 @@ def hapi_url(tmp_path_factory):
 def validator():
     _need_java()
     definitions = sorted(Path(fhir_profiles.__file__).parent.glob("*.json"))
-    command = [*_java(QUICK_START), "HapiValidator", *definitions]
+    command = [*_java(QUICK_START), "HapiValidator", *definitions, SOURCE / "ai-asserted.json"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         yield Validator(process)
         process.kill()

@@ -1,0 +1,84 @@
+import socketserver
+from datetime import date
+from threading import Thread
+
+import hl7
+import pytest
+
+from gateway.results import Destination
+from gateway.store.queue import MAX_ATTEMPTS
+from ml.simulate.patients import Story
+from tests.fhir.clinic import someone
+from tests.fhir.hospital import Outgoing
+from tests.support.facts import report, withdrawal
+
+
+class Receiver(socketserver.BaseRequestHandler):
+    def handle(self):
+        data = b""
+        while chunk := self.request.recv(65536):
+            data += chunk
+            if data.endswith(b"\x1c\r"):
+                message, data = hl7.parse(data[1:-2].decode()), b""
+                if not (code := self.server.answer(message)):
+                    return
+                self.server.taken += [message] * (code == "AA")
+                self.request.sendall(b"\x0b" + str(message.create_ack(code)).encode() + b"\x1c\r")
+
+
+@pytest.fixture
+def engine():
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Receiver) as server:
+        server.taken, server.answer = [], lambda message: "AA"
+        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def sending(db, engine, monkeypatch):
+    made = Outgoing(
+        db, Destination.MLLP, monkeypatch, oru_host="127.0.0.1", oru_port=engine.server_address[1]
+    )
+    made.start(oru_application="EHR")
+    return made
+
+
+def test_each_eyes_newest_result_goes_once_and_so_does_its_withdrawal(sending, engine):
+    who = someone()
+    for year in 2020, 2021:
+        sending.tell(report(f"K{year}", patient=who, day=date(year, 1, 1)))
+    sending.deliver(rounds=2)
+    sending.tell(withdrawal("K2020", who), withdrawal("K2021", who))
+    sending.deliver()
+    said = [(m["MSH.5"], m["PID.3"], m["OBR.7"], m["OBR.25"]) for m in engine.taken]
+    assert said == [("EHR", who.number, "20210101", "C"), ("EHR", who.number, "20210101", "X")]
+
+
+@pytest.mark.parametrize("answer", [None, "AR"])
+def test_a_receiver_that_takes_nothing_parks_nothing(sending, engine, answer):
+    sending.admit(Story.SINGLE_TEST)
+    engine.answer = lambda message: answer
+    sending.deliver(rounds=MAX_ATTEMPTS + 2)
+    assert not sending.parked
+    engine.answer = lambda message: "AA"
+    sending.deliver(rounds=2)
+    assert [message["PID.5"] for message in engine.taken] == ["Sample"] * 2
+
+
+def test_a_message_in_error_is_parked_and_the_rest_go(sending, engine):
+    bad, good = someone(), someone()
+    engine.answer = lambda message: "AE" if message["PID.3"] == bad.number else "AA"
+    sending.tell(report(patient=bad), report(patient=good))
+    sending.deliver(rounds=MAX_ATTEMPTS)
+    assert [message["PID.3"] for message in engine.taken] == [good.number]
+    assert "answered AE" in sending.parked[bad.id]
+
+
+def test_silencing_every_model_withdraws_what_was_sent_and_sends_no_more(sending, engine):
+    sending.tell(report(patient=someone()))
+    sending.deliver()
+    sending.start(silent_models="all")
+    sending.tell(report(patient=someone()))
+    sending.deliver()
+    assert [message["OBR.25"] for message in engine.taken] == ["F", "X"]
