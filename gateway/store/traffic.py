@@ -1,5 +1,6 @@
 """Who is sending, how fast, what of theirs is waiting, and who has gone quiet."""
 
+from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from typing import Any
@@ -8,7 +9,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from gateway.store.database import Database
-from gateway.store.schema import Moment, messages, patients
+from gateway.store.schema import Moment, facts, messages, patients
 from gateway.store.status import HELD
 
 DAYS = 14  # two weekends, so that the usual silence includes one
@@ -91,6 +92,17 @@ def senders(db: Database) -> list[Sender]:
                     waiting.get(name, 0),
                 )
             )
+    return found
+
+
+def patients_of(db: Database, message_ids: Collection[int]) -> dict[int, dict[str, str]]:
+    """For each message, the numbers of the patients that it is about, by their ids."""
+    query = sa.select(facts.c.message_id, patients.c.id, patients.c.number).distinct()
+    query = query.join_from(facts, patients, patients.c.id == facts.c.patient_id)
+    found: dict[int, dict[str, str]] = {number: {} for number in message_ids}
+    with db.read() as connection:
+        for message, patient, number in connection.execute(query.where(facts.c.message_id.in_(message_ids))):
+            found[message][patient] = number
     return found
 
 

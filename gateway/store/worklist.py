@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
-from datetime import date
+from datetime import date, datetime
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -142,7 +142,7 @@ def counts(db: Database, query: Query) -> dict[View, int]:
 
 def find(db: Database, query: Query, most: int | None = None, skip: int = 0) -> list[tuple[str, str]]:
     """The id of each eye and of its patient, in order."""
-    chosen = sa.select(eyes.c["id", "patient_id"]).where(_views()[query.view], *_conditions(query))
+    chosen = sa.select(*eyes.c["id", "patient_id"]).where(_views()[query.view], *_conditions(query))
     with db.read() as connection:
         ordered = chosen.order_by(_ORDERS[query.order], eyes.c.id).limit(most).offset(skip)
         return [(eye, patient) for eye, patient in connection.execute(ordered)]
@@ -150,7 +150,7 @@ def find(db: Database, query: Query, most: int | None = None, skip: int = 0) -> 
 
 def rows(db: Database, eye_ids: Sequence[str]) -> list[Row]:
     with db.read() as connection:
-        found = {row.id: Row(*row) for row in connection.execute(_ROWS.where(eyes.c.id.in_(eye_ids)))}
+        found = {row.id: Row._make(row) for row in connection.execute(_ROWS.where(eyes.c.id.in_(eye_ids)))}
     return [found[eye] for eye in eye_ids if eye in found]
 
 
@@ -164,7 +164,7 @@ def awaited(db: Database, number: str) -> list[str]:
 
 def numbers(db: Database, patient_ids: Collection[str]) -> dict[str, str]:
     with db.read() as connection:
-        query = sa.select(patients.c["id", "number"]).where(patients.c.id.in_(patient_ids))
+        query = sa.select(*patients.c["id", "number"]).where(patients.c.id.in_(patient_ids))
         return {row.id: row.number for row in connection.execute(query)}
 
 
@@ -181,3 +181,9 @@ def merges(db: Database, patient_id: str) -> list[Merge]:
     with db.read() as connection:
         stored = map(decode_fact, connection.scalars(query))
         return [fact for fact in stored if isinstance(fact, Merge) and fact.patient.id == patient_id]
+
+
+def newest_result(db: Database) -> datetime | None:
+    with db.read() as connection:
+        newest: datetime | None = connection.scalar(sa.select(sa.func.max(eyes.c.updated)))
+    return newest

@@ -13,6 +13,8 @@ from gateway.store.database import StoreUnavailable
 from gateway.store.status import status
 from gateway.web import monitoring
 from gateway.web.access import Caller, require
+from gateway.web.console import app as console
+from gateway.web.console import errors
 from gateway.web.context import Context, Gateway
 
 router = APIRouter()
@@ -47,6 +49,8 @@ async def _failed(request: Request, error: Exception) -> Response:
         error = HTTPException(500, "Isopter could not answer. Its log says where it failed.")
     if replies.is_fhir(request.url.path):
         return replies.error_response(error)
+    if errors.is_page(request):
+        return errors.page(request, error)
     return await http_exception_handler(request, error)
 
 
@@ -59,4 +63,5 @@ def create_app(gateway: Gateway) -> FastAPI:
     app.include_router(monitoring.router)
     app.include_router(incoming.router)
     app.include_router(api.router)
+    console.install(app)
     return app

@@ -1,0 +1,1 @@
+"""The console: pages rendered on the server, for clinicians and interface engineers."""

@@ -1,0 +1,1 @@
+"""SVG pictures. Each function is pure, and colours come from the style sheet."""

@@ -1,0 +1,241 @@
+"""One eye as the pages show it: its exams, the classical analysis, and what the models said."""
+
+import math
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from gateway.chart import Chart, ChartExam
+from gateway.web.console import wording
+from ml.clinical.analysis import Field, analyse
+from ml.clinical.anatomy import sectors
+from ml.clinical.exams import DAYS_PER_YEAR, QUADRANTS, SECTORS, Exam, Eye, History, Kind, Surgery
+from ml.clinical.grids import Pattern
+from ml.clinical.indices import SEVERELY_DEPRESSED_MD
+from ml.clinical.norms import normal
+from ml.clinical.series import Source, is_standard
+from ml.clinical.trends import Trend, oct_trends
+from ml.results import Assessment, Interval
+from ml.selection import Reason, select
+
+_LETTERS = ("T", "ST", "SN", "N", "IN", "IT")
+_SERVES = (
+    "Central",
+    "Inferior arcuate",
+    "Inferior peripheral",
+    "Temporal",
+    "Superior peripheral",
+    "Superior arcuate",
+)
+_QUADRANT_OF = ("temporal", "superior", "superior", "nasal", "inferior", "inferior")
+# As DICOM counts them: 3 is nasal in both eyes.
+_HOURS = dict(zip(QUADRANTS, ((11, 12, 1), (2, 3, 4), (5, 6, 7), (8, 9, 10)), strict=True))
+_SCAN_FAULTS = {Reason.WEAK_SIGNAL, Reason.ARTEFACT, Reason.OTHER_SCANNER}
+
+
+@dataclass
+class Test:
+    """A field, with what ties it to the record."""
+
+    entry: ChartExam
+    field: Field
+    left_out: str | None  # why
+    age: float | None
+
+    @property
+    def exam(self) -> Exam:
+        return self.entry.exam
+
+    def computed(self, name: str) -> float | None:
+        if self.field.indices is None or (name == "vfi" and self.exam.pattern is Pattern.P10_2):
+            return None
+        value = float(getattr(self.field.indices, name))
+        return None if math.isnan(value) else value
+
+    def index(self, name: str) -> float | None:
+        """The device's own, as on the printout, where it sent one."""
+        return self.exam.values.get(name, self.computed(name))
+
+    @property
+    def shows_pattern_deviation(self) -> bool:
+        return self.field.indices is not None and bool(self.field.indices.md >= SEVERELY_DEPRESSED_MD)
+
+    @property
+    def sensitivity(self) -> list[float | None] | None:
+        """For the greyscale. A device that sent only deviations has them laid on the normal field."""
+        if self.exam.sensitivity:
+            return list(self.exam.sensitivity)
+        if self.field.indices is None or self.exam.pattern is None:
+            return None
+        healthy = normal(self.exam.pattern, math.nan if self.age is None else self.age)
+        return list((healthy + self.field.indices.td).tolist())
+
+
+class Thickness(NamedTuple):
+    um: float
+    rate: float | None  # a year, by plain regression
+
+
+class Sector(NamedTuple):
+    letters: str
+    name: str
+    serves: str
+    rnfl: Thickness | None
+    quadrant: str | None  # named where the scan has no finer sectors
+    total_deviation: float | None
+    rate: Interval | None
+
+
+class EyeView:
+    def __init__(self, chart: Chart, history: History, assessment: Assessment | None) -> None:
+        self.chart, self.history, self.assessment, self.eye = chart, history, assessment, history.eye
+        self.selection = chosen = select(history)
+        used = {exam.id for exam in (*chosen.fields, *chosen.ten_twos)}
+        unused = {exam.id for exam in history.exams} - used
+        # The plain regression rests on the very tests that the models read, so the two can be compared.
+        self.analysis = analyse(replace(history, baseline=None), unused)
+        self.entries = [entry for entry in chart.exams if entry.exam.eye is self.eye]
+        reasons = {left.exam: left.reason for left in chosen.left_out if left.reason not in _SCAN_FAULTS}
+        fields = [entry for entry in self.entries if entry.exam.pattern]
+        self.tests = [
+            Test(entry, field, None if exam.id in used else reasons.get(exam.id), history.age(exam.day))
+            for entry, field in zip(fields, self.analysis.fields, strict=True)
+            for exam in [entry.exam]
+        ]
+
+    @cached_property
+    def followed(self) -> list[Test]:
+        """The tests in the trend."""
+        ids = {exam.id for exam in self.selection.fields}
+        return [test for test in self.tests if test.exam.id in ids]
+
+    @property
+    def latest(self) -> Test | None:
+        return self.followed[-1] if self.followed else None
+
+    @property
+    def pictured(self) -> Test | None:
+        """The newest test in the trend that has points."""
+        return next((test for test in reversed(self.followed) if test.field.indices), None)
+
+    @property
+    def ten_two(self) -> Test | None:
+        measured = [t for t in self.tests if t.exam.pattern is Pattern.P10_2 and t.field.indices]
+        return next((test for test in reversed(measured) if not test.left_out), None)
+
+    def trend(self, measure: str) -> Trend | None:
+        """Of "md" or "vfi", on the scale and from the source that the models follow."""
+        trends = self.analysis.vfi if measure == "vfi" else self.analysis.md
+        if self.selection.scale is Pattern.P10_2:
+            trends = self.analysis.central_md if measure == "md" else []
+        same = (trend for trend in trends if (trend.source is Source.DEVICE) == self.selection.device_md)
+        return next(same, trends[0] if trends else None)
+
+    @property
+    def last_md(self) -> float | None:
+        """As measured: the models may doubt a sudden fall, and a reader must still see it."""
+        trend = self.trend("md")
+        return trend.values[-1] if trend else None
+
+    def off_trend(self, measure: str) -> list[tuple[Test, float]]:
+        """The left-out tests that can be drawn on the trend's axis."""
+        central, own = self.selection.scale is Pattern.P10_2, self.selection.device_md
+        return [
+            (test, value)
+            for test in self.tests
+            if test.left_out and is_standard(test.exam) and (test.exam.pattern is Pattern.P10_2) == central
+            for computed in [None if own else test.computed(measure)]
+            if (value := test.index(measure) if computed is None else computed) is not None
+        ]
+
+    @cached_property
+    def pressures(self) -> list[Exam]:
+        return [e for e in self.history.exams if "iop" in e.values and e.id not in self.history.excluded]
+
+    @cached_property
+    def oct(self) -> list[Trend]:
+        """Every thickness on every device, from the scans that are good enough."""
+        return oct_trends(self.selection.others)
+
+    @property
+    def rnfl(self) -> list[Trend]:
+        return [trend for trend in self.oct if trend.measure == "rnfl_mean"]
+
+    @property
+    def other_exams(self) -> list[tuple[ChartExam, str | None]]:
+        """OCT, pressure and acuity, each with why it was left out."""
+        counted = {exam.id for exam, _ in self.selection.scans}
+        reasons = {
+            left.exam: left.reason
+            for left in self.selection.left_out
+            if left.reason in (*_SCAN_FAULTS, Reason.EXCLUDED, Reason.BEFORE_BASELINE)
+        }
+        return [
+            (entry, None if entry.exam.id in counted else reasons.get(entry.exam.id))
+            for entry in self.entries
+            if entry.exam.has(Kind.OCT) or entry.exam.has(Kind.CLINICAL)
+        ]
+
+    @property
+    def measured(self) -> set[str]:
+        return {name for exam in self.history.exams for name in exam.values}
+
+    @cached_property
+    def scan(self) -> Exam | None:
+        """The newest scan that has sectors of any kind."""
+        parted = (t.exams[-1] for t in self.oct if t.measure.startswith("rnfl") and t.measure != "rnfl_mean")
+        return max(parted, key=lambda exam: exam.day, default=None)
+
+    def thickness(self, *measures: str) -> Thickness | None:
+        """The mean of these measures in the newest scan."""
+        trends = [t for t in self.oct if t.measure in measures and t.exams[-1] is self.scan]
+        if len(trends) < len(measures):
+            return None
+        slopes = [trend.line.rate for trend in trends if trend.line]
+        rate = sum(slopes) / len(slopes) if len(slopes) == len(trends) else None
+        return Thickness(sum(trend.values[-1] for trend in trends) / len(trends), rate)
+
+    @cached_property
+    def sectors(self) -> list[Sector]:
+        test, rates = self.pictured, (self.assessment and self.assessment.sector_rates) or {}
+        found = []
+        for index, (name, quadrant) in enumerate(zip(SECTORS, _QUADRANT_OF, strict=True)):
+            own = self.thickness(f"rnfl6_{name}")
+            hours = [f"rnfl_clock{hour}" for hour in _HOURS[quadrant]]
+            rnfl = own or self.thickness(f"rnfl_{quadrant}") or self.thickness(*hours)
+            deviation = None
+            if test and test.field.indices and test.exam.pattern:
+                points = test.field.indices.td[sectors(test.exam.pattern) == index]
+                deviation = None if np.isnan(points).all() else float(np.nanmean(points))
+            coarse = quadrant if rnfl and not own else None
+            found.append(
+                Sector(_LETTERS[index], name, _SERVES[index], rnfl, coarse, deviation, rates.get(name))
+            )
+        return found
+
+    @property
+    def proposed_baseline(self) -> Surgery | None:
+        """The newest operation that has tests before it in the trend."""
+        fields, baseline = self.selection.fields, self.history.baseline or date.min
+        spanned = (s for s in self.history.surgeries if fields and s.day > max(fields[0].day, baseline))
+        return max(spanned, key=lambda surgery: surgery.day, default=None)
+
+    @property
+    def follow_up(self) -> str:
+        fields = self.selection.fields
+        if not fields:
+            return "No field to follow"
+        years = (fields[-1].day - fields[0].day).days / DAYS_PER_YEAR
+        return wording.count(len(fields), "field") + (f" over {years:.1f} years" if years >= 0.05 else "")
+
+
+def views(chart: Chart, assessments: dict[Eye, Assessment]) -> dict[Eye, EyeView | None]:
+    """Right eye first; None for an eye without exams."""
+    return {
+        eye: EyeView(chart, history, assessments.get(eye)) if (history := chart.history(eye)) else None
+        for eye in Eye
+    }

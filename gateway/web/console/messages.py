@@ -1,0 +1,128 @@
+"""The message browser: search, each message beside what was read from it, and replay."""
+
+from collections import Counter
+from typing import Annotated
+
+from fastapi import APIRouter, Form, HTTPException, Query, Request, Response
+from msgspec.structs import replace
+
+from gateway.facts import Fact, Merge, Report, Unread
+from gateway.messages import Format, State
+from gateway.readers import Readers
+from gateway.replay import Change, Replay
+from gateway.results import eye_id
+from gateway.store import charts, messages, results, traffic
+from gateway.store.database import Database
+from gateway.store.messages import Message, Selection
+from gateway.versions import about
+from gateway.web.access import Caller, Scope
+from gateway.web.console import raw, replies
+from gateway.web.console.monitoring import Id, Period
+from gateway.web.console.replies import Admin, Reader
+from gateway.web.context import Context
+
+router = APIRouter(prefix="/console/messages")
+
+# Reading messages shares a process with the listener. `isopter replay` has its own, and no limit.
+MOST_REPLAYED = 2000
+_PAGE = 50
+_NEWEST = 2**63 - 1
+
+
+class Wanted(Period):
+    sender: str | None = None
+    patient: str | None = None
+    state: State | None = None
+    control_id: str | None = None
+
+    def selection(self) -> Selection:
+        return Selection(*self.moments(), self.sender, self.patient, self.state, self.control_id)
+
+
+class Replaying(Wanted):
+    id: Id | None = None
+    dry_run: bool = False
+
+
+@router.get("")
+def search(request: Request, gateway: Context, caller: Admin, wanted: Annotated[Wanted, Query()]) -> Response:
+    found = messages.find(gateway.db, wanted.selection(), _PAGE + 1, before=wanted.before or _NEWEST)
+    about = traffic.patients_of(gateway.db, [message.id for message in found[:_PAGE]])
+    caller.audit("search-messages", [patient for named in about.values() for patient in named])
+    paging = {"about": about, "found": found[:_PAGE], "more": len(found) > _PAGE}
+    return replies.page(request, caller, "messages.html", 200, wanted=wanted, states=list(State), **paging)
+
+
+@router.post("/replay")
+def replay(request: Request, gateway: Context, caller: Admin, form: Annotated[Replaying, Form()]) -> Response:
+    selection = replace(form.selection(), ids=None if form.id is None else (form.id,))
+    # New readers, so that a mapping that was fixed since the start is the one used.
+    run = Replay(gateway.db, Readers(gateway.settings), selection, form.dry_run, restart=True)
+    if run.total > MOST_REPLAYED:
+        text = f"{run.total:,} messages match. Choose at most {MOST_REPLAYED:,}, or use `isopter replay`."
+        raise HTTPException(400, text)
+    which = f"{run.total} messages" if form.id is None else f"message {form.id}"
+    caller.audit("replay-preview" if form.dry_run else "replay", detail=which)
+    changes: list[Change] = []
+    expired = 0
+    for step in run:
+        changes += step.changes
+        expired += step.expired
+    gateway.wake()
+    outcomes = Counter(change.outcome for change in changes)
+    done = {"total": run.total, "expired": expired, "outcomes": outcomes, "changes": changes, "most": _PAGE}
+    return replies.page(request, caller, "replayed.html", 200, form=form, **done)
+
+
+def _open(db: Database, caller: Caller, number: int) -> tuple[Message, list[Fact]]:
+    found = messages.find(db, Selection(ids=(number,)), 1)
+    if not found:
+        raise HTTPException(404, "There is no such message.")
+    facts = messages.facts_of(db, number)
+    # Anything else may be about people and illnesses that are none of the eye clinic's business.
+    if Scope.ADMIN not in caller.scopes and not any(isinstance(fact, Report | Unread) for fact in facts):
+        raise HTTPException(403, "Only an admin may open a message that holds no eye exam.")
+    patients = {p.id for f in facts for p in ((f.patient, f.into) if isinstance(f, Merge) else (f.patient,))}
+    caller.audit("view-message", patients, f"message {number}")
+    return found[0], facts
+
+
+@router.get("/{number}")
+def show(request: Request, gateway: Context, caller: Reader, number: Id, explain: bool = False) -> Response:
+    db = gateway.db
+    message, facts = _open(db, caller, number)
+    shown = facts[:_PAGE]
+    loaded = charts.load(db, {fact.patient.id for fact in shown})
+    exams = [(chart, entry) for chart in loaded.values() for entry in chart.exams if number in entry.messages]
+    eyes = {eye_id(chart.id, entry.exam.eye): chart for chart, entry in exams}
+    body = messages.bodies(db, [number]).get(number)
+    return replies.page(
+        request,
+        caller,
+        "message.html",
+        message=message,
+        body=None if body is None else raw.readable(message.format, body, message.cause),
+        reply=message.reply and raw.readable(message.format, message.reply),
+        explained=raw.explained(gateway.settings, body)
+        if explain and body and message.format is Format.HL7
+        else None,
+        facts=shown,
+        unshown=len(facts) - len(shown),
+        about=about,
+        exams=exams,
+        results=[(eyes[name], version) for name, version in results.current(db, eyes.keys()).items()],
+    )
+
+
+@router.get("/{number}/body")
+def body(gateway: Context, caller: Reader, number: Id) -> Response:
+    message, _ = _open(gateway.db, caller, number)
+    stored = messages.bodies(gateway.db, [number]).get(number)
+    if stored is None:
+        raise HTTPException(410, "This message's body has expired, or was erased.")
+    headers = {
+        "Content-Disposition": f'attachment; filename="message-{number}.{raw.SUFFIXES[message.format]}"'
+    }
+    return Response(
+        raw.as_sent(message.format, stored), media_type="application/octet-stream", headers=headers
+    )

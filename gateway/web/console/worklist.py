@@ -1,0 +1,98 @@
+"""The worklist: who needs attention first, and why."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field
+
+from gateway.store import charts, results, worklist
+from gateway.store.worklist import Order, Row, View
+from gateway.web.console import replies
+from gateway.web.console.eye import EyeView
+from gateway.web.console.replies import Filled, Reader
+from gateway.web.context import Context
+from ml.clinical.exams import Eye
+from ml.results import FlagCode
+
+router = APIRouter()
+
+PAGE = 20
+_BATCH = 500
+# A title, and what the list holds.
+_VIEWS = {
+    View.REVIEW: ("To review", "Flagged eyes that nobody has reviewed since the picture last changed."),
+    View.OVERDUE: ("Overdue", "Eyes whose next field is past its suggested date."),
+    View.TEN_TWO: ("Need a 10-2", "Eyes that may have central loss, and no recent 10-2."),
+    View.REVIEWED: ("Reviewed", "An eye returns for review if it gets a new flag, or loses another 2 dB."),
+    View.FOLLOWED: ("Followed", "Every eye tested in the last two years."),
+    View.APART: ("Not followed", "Patients who have died, and eyes last tested over two years ago."),
+    View.EVERYONE: ("All", "Every eye that has a result."),
+}
+_ORDERS = {
+    Order.URGENCY: "Most pressing",
+    Order.RAPID: "Risk of rapid worsening",
+    Order.PROGRESSION: "Chance of progression",
+    Order.RATE: "Fastest loss",
+    Order.MD: "Worst MD",
+    Order.DUE: "Next field due",
+    Order.TESTED: "Last tested",
+}
+_COLUMNS = [name for name in Row._fields if name not in ("id", "patient_id")]
+
+
+class Wanted(Filled):
+    view: View | None = None
+    order: Order | None = None
+    flag: FlagCode | None = None
+    q: str = Field("", max_length=200)
+    page: int = Field(1, ge=1, le=1_000_000)
+
+    def query(self) -> worklist.Query:
+        view = self.view or (View.EVERYONE if self.q else View.REVIEW)
+        order = self.order or (Order.DUE if view is View.OVERDUE else Order.URGENCY)
+        return worklist.Query(view, order, self.flag, self.q)
+
+
+@router.get("/")
+def show(request: Request, gateway: Context, caller: Reader, wanted: Annotated[Wanted, Query()]) -> Response:
+    db, query = gateway.db, wanted.query()
+    counts = worklist.counts(db, query)
+    pages = max(-(-counts[query.view] // PAGE), 1)
+    number = min(wanted.page, pages)
+    chosen = dict(worklist.find(db, query, PAGE, (number - 1) * PAGE))
+    loaded, versions = charts.load(db, set(chosen.values())), results.current(db, chosen.keys())
+    listed = []
+    for row in worklist.rows(db, list(chosen)):
+        # An erasure may have come between these reads.
+        if (chart := loaded.get(row.patient_id)) and (version := versions.get(row.id)):
+            history, found = chart.history(Eye(row.eye)), version.result.assessment
+            listed.append((row, chart, found, history and EyeView(chart, history, found)))
+    awaited = worklist.awaited(db, query.search) if query.search else []
+    caller.audit("worklist", [*chosen.values(), *awaited], query.view)
+    choices = {"views": _VIEWS, "orders": _ORDERS, "flags": list(FlagCode), "wanted": wanted, "query": query}
+    paging = {"counts": counts, "number": number, "pages": pages}
+    return replies.page(
+        request, caller, "worklist.html", 200, listed=listed, awaited=awaited, **choices, **paging
+    )
+
+
+@router.get("/console/worklist.csv")
+def export(gateway: Context, caller: Reader, wanted: Annotated[Wanted, Query()]) -> Response:
+    query = wanted.query()
+    chosen = worklist.find(gateway.db, query)
+    batches = [chosen[start : start + _BATCH] for start in range(0, len(chosen), _BATCH)]
+    for batch in batches:
+        caller.audit("export-worklist", [patient for _, patient in batch], query.view)
+
+    def table() -> Iterator[list[Sequence[object]]]:
+        yield [_COLUMNS]
+        for batch in batches:
+            rows = worklist.rows(gateway.db, [eye for eye, _ in batch])
+            yield [[_cell(value) for value in row._replace(flags=row.flags.strip())[2:]] for row in rows]
+
+    return replies.download("worklist", table())
+
+
+def _cell(value: object) -> object:
+    return ("no", "yes")[value] if isinstance(value, bool) else value
