@@ -5,16 +5,23 @@ import sys
 import threading
 import traceback
 from types import TracebackType
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import structlog
+from pydantic import BeforeValidator
 from structlog.typing import EventDict
+
+from gateway.settings import Section
 
 log = structlog.get_logger()
 
 
-def configure(level: int = logging.INFO) -> None:
+class LogSettings(Section):
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = "info"
+
+
+def configure() -> None:
     structlog.configure(
         processors=[
             structlog.processors.add_log_level,
@@ -22,7 +29,7 @@ def configure(level: int = logging.INFO) -> None:
             _without_exception_text,
             lambda _, __, event: msgspec.json.encode(event, enc_hook=str),
         ],
-        wrapper_class=structlog.make_filtering_bound_logger(level),
+        wrapper_class=structlog.make_filtering_bound_logger(LogSettings().log_level),
         logger_factory=structlog.BytesLoggerFactory(_Stderr()),  # type: ignore[arg-type]
     )
     logging.basicConfig(handlers=[_Libraries()], level=logging.WARNING, force=True)

@@ -46,6 +46,12 @@ def history(db: Database, eye_id: str) -> list[Version]:
         return [version_of(row) for row in connection.execute(query)]
 
 
+def highest_risk(db: Database, most: int) -> list[Version]:
+    query = _CURRENT.where(eyes.c.rapid_worsening.is_not(None)).order_by(eyes.c.rapid_worsening.desc())
+    with db.read() as connection:
+        return [version_of(row) for row in connection.execute(query.limit(most))]
+
+
 def save(
     db: Database,
     lease: Lease,

@@ -57,3 +57,29 @@ def worker(data_dir: DataDir = None) -> None:
     logs.configure()
     logs.log_crashes()
     celery_app.run(settings(data_dir=data_dir))
+
+
+@app.command()
+def demo(
+    patients: Annotated[int, typer.Option(min=1, max=10_000, help="How many to simulate.")] = 60,
+    mllp_port: MllpPort = None,
+    http_port: HttpPort = None,
+    stay: Annotated[bool, typer.Option("--stay/--exit", help="Keep the console open afterwards.")] = True,
+) -> None:
+    """Start a gateway, send it a simulated clinic, and show the eyes at highest risk."""
+    import os
+    import tempfile
+
+    import uvloop
+
+    from gateway import logs
+    from isopter import demo
+
+    # Simulated patients must never reach a real database, broker or FHIR server.
+    kept = ("ISOPTER_MLLP_PORT", "ISOPTER_HTTP_PORT", "ISOPTER_ADMIN_TOKEN")
+    for name in [name for name in os.environ if name.upper().startswith("ISOPTER_") and name not in kept]:
+        del os.environ[name]
+    with tempfile.TemporaryDirectory(prefix="isopter-demo-") as folder:
+        chosen = settings(data_dir=folder, mllp_port=mllp_port, http_port=http_port, log_level="error")
+        logs.configure()
+        uvloop.run(demo.run(chosen, patients, stay))

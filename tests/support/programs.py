@@ -9,13 +9,16 @@ from pathlib import Path
 import pytest
 
 
+def lacking(reason):
+    """Skip the test, except in CI, where it fails."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def program(name):
-    """Its path. Without it the test skips, except in CI, where it fails."""
     debian = os.pathsep.join(map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)))
     if path := shutil.which(name) or shutil.which(name, path=debian):
         return path
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
-    return None
+    return lacking(f"{name} is not installed")
 
 
 def free_port():

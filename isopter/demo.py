@@ -1,0 +1,93 @@
+"""`isopter demo`: a gateway in a temporary folder, fed a simulated clinic through its own MLLP port."""
+
+import asyncio
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from gateway import demo
+from gateway.hl7.client import Client
+from gateway.server import Ports
+from gateway.settings import Settings
+from gateway.store import results, tokens
+from gateway.store.database import Database
+from gateway.store.status import status
+from gateway.web.access import one_time_code
+from isopter import service
+from ml.errors import IsopterError
+from ml.results import NEEDS_REVIEW, FlagCode
+
+# Later waves give the console earlier predictions to score.
+_WAVES = 4
+_CONNECTIONS = 8
+_PATIENCE_SECONDS = 180
+
+
+async def run(settings: Settings, patients: int, stay: bool) -> None:
+    db = Database.open(settings)
+    async with service.running(settings, db) as ports:
+        stop = service.stop_signal()
+        await asyncio.to_thread(_show, settings, db, ports, patients, stop)
+        if stay and not stop.is_set():
+            print("Press Ctrl-C to stop. Nothing is kept.", flush=True)
+            await stop.wait()
+    db.close()
+
+
+def _show(settings: Settings, db: Database, ports: Ports, patients: int, stop: asyncio.Event) -> None:
+    console = Console(highlight=False)
+    messages = demo.clinic_messages(patients)
+    messages.append(demo.without_its_eye(next(m for m in reversed(messages) if b"|PERIMETER|" in m)))
+    codes: Counter[str] = Counter()
+    with Progress(console=console, transient=True) as progress, ThreadPoolExecutor(_CONNECTIONS) as senders:
+        task = progress.add_task("Sending a simulated clinic over MLLP", total=len(messages))
+
+        def send(share: list[bytes]) -> list[str]:
+            with Client(settings.host, ports.mllp) as client:
+                return [ack.code for message in share if (ack := client.send(message))]
+
+        size = -(-len(messages) // _WAVES)
+        for wave in (messages[start : start + size] for start in range(0, len(messages), size)):
+            for answers in senders.map(send, [wave[i::_CONNECTIONS] for i in range(_CONNECTIONS)]):
+                codes.update(answers)
+                progress.advance(task, len(answers))
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            while status(db).pending and not stop.is_set():
+                if time.monotonic() > deadline:
+                    raise IsopterError("The worker has not assessed the clinic. Its log lines above say why.")
+                time.sleep(0.05)
+            if stop.is_set():
+                return
+
+    console.print(
+        f"Sent {len(messages):,} results of {patients} simulated patients to MLLP port {ports.mllp}: "
+        f"{codes['AA']:,} accepted, and {codes['AE']} held for naming no eye.\n"
+    )
+    console.print(_highest_risk(db))
+    token = tokens.ensure_admin(db, settings)
+    base = f"http://{settings.host}:{ports.http}"
+    print(f"Console: {base}/sign-in?code={one_time_code(db, token)}")
+    print(f"FHIR:    curl -H 'Authorization: Bearer {token}' {base}/fhir/RiskAssessment", flush=True)
+
+
+def _highest_risk(db: Database) -> Table:
+    headings = "Patient", "Eye", "Rapid\nworsening", "MD rate, dB/year\n(90% interval)", "For review"
+    table = Table(*headings, title="Eyes at highest risk", title_justify="left", box=box.SIMPLE_HEAD)
+    for version in results.highest_risk(db, 10):
+        found = version.result.assessment
+        codes = [flag.code for flag in found.flags if flag.code in NEEDS_REVIEW]
+        lately = FlagCode.ACCELERATION in codes
+        rate, risk = found.recent_md_rate if lately else found.md_rate, found.rapid_worsening
+        table.add_row(
+            version.result.patient.number,
+            found.eye,
+            f"{risk.probability:.0%}" if risk else "",
+            f"{rate.estimate:+.1f} ({rate.low:+.1f} to {rate.high:+.1f}){' lately' * lately}" if rate else "",
+            ", ".join(codes),
+        )
+    return table
