@@ -2,7 +2,8 @@
 
 import socket
 import time
-from ssl import SSLContext
+from pathlib import Path
+from ssl import SSLContext, create_default_context
 from typing import NamedTuple, Self
 
 from gateway.hl7.errors import Fault
@@ -26,6 +27,17 @@ class Ack(NamedTuple):
     @property
     def accepted(self) -> bool:
         return self.code in ("AA", "CA")
+
+
+def tls(ca: Path | None, certificate: Path | None, key: Path | None) -> SSLContext:
+    """Trusts `ca`, or else the system's authorities. The certificate is for a receiver that asks for one."""
+    try:
+        context = create_default_context(cafile=ca)
+        if certificate:
+            context.load_cert_chain(certificate, key)
+    except OSError as error:
+        raise IsopterError(f"The TLS files cannot be used: {error.strerror}") from None
+    return context
 
 
 class Client:

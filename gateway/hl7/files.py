@@ -30,6 +30,19 @@ def split(path: Path, settings: Settings) -> Iterator[tuple[str, bytes]]:
             yield f"message {number}", body if body.isascii() or body.startswith(START) else mark + body
 
 
+def everything(paths: Iterable[Path], settings: Settings) -> Iterator[tuple[str, bytes]]:
+    """The messages of these files, and of every file in these folders, each with where it is from."""
+    for named in paths:
+        for path in sorted(named.rglob("[!.]*")) if named.is_dir() else [named]:
+            try:
+                for where, body in () if path.is_dir() else split(path, settings):
+                    yield f"{path}, {where}", body
+            except (OSError, Unreadable) as error:
+                raise Unreadable(
+                    f"{path}: {error.strerror if isinstance(error, OSError) else error}"
+                ) from None
+
+
 def _transcoded(path: Path, codec: str) -> Iterator[bytes]:
     with path.open(encoding=codec, errors="replace", newline="") as file:
         while text := file.read(2**20):

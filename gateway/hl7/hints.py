@@ -9,7 +9,11 @@ _RNFL = r"(?=.*\b(?:c?p?rnfl|nerve fib(?:er|re) layer)\b).*"
 _GANGLION = r"(?=.*\b(?:gcipl|gcl|gcc|ganglion cell)\b).*"
 # (meaning, phrases that only an eye exam has, phrases that mean it within an eye exam). The first match wins.
 _HINTS = [
-    ("ignore", "", r"probability|p value|p|percentile|significance|symmetry|comments?|report|pdf|slope"),
+    (
+        "ignore",
+        "",
+        r"pattern dev\w*|probability|p value|p|percentile|significance|symmetry|comments?|report|pdf|slope",
+    ),
     ("psd", r"pattern (?:standard|std) dev\w*|pattern sd", r"psd"),
     ("total_deviation", r"total deviations?", r"td ?\d*"),
     ("md", r"mean (?:deviation|defect)", r"md"),
@@ -55,11 +59,11 @@ _STUDIES = {
 
 
 def meaning(code: str, name: str) -> tuple[str | None, bool]:
-    """What an OBX may measure, and whether its name alone shows an eye exam."""
+    """What an OBX may measure, or "ignore"; and whether its name alone shows an eye exam."""
     for text in plain(name[:100]), plain(code[:100]):
         for found, telling, weak in _PATTERNS:
             if (sure := telling.search(text)) or weak.search(text):
-                return (None, False) if found == "ignore" else (found, bool(sure))
+                return found, bool(sure)
     return None, False
 
 

@@ -96,6 +96,7 @@ class Part:
             if row.place or row.number is not None:
                 series.setdefault((row.meaning.name, row.meaning.scale, not row.place), []).append(row)
         self.series = [_series(alike) for alike in series.values()]
+        self.is_field = any(row.kind is Kind.FIELD for row in measured)
         self.statuses = frozenset(row.status for row in rows)
         self.gone = [row for row in rows if row.status in DELETING]
         # One deleted value is a correction. The eye, or a whole grid, takes the exam with it.
@@ -120,7 +121,7 @@ class Layout:
         self._mapping, self._vocabulary = mapping, vocabulary
         self.rows: list[Row] = []
         self.ignored: dict[int, str] = {}
-        self.unknown: list[int] = []
+        self.unknown: list[int] = []  # ignored, with nothing to show that they are harmless
         self.misfit: Misfit | None = None  # matters only if the order is about eyes
         self.about_eyes = False
         families: Counter[str] = Counter()
@@ -145,11 +146,13 @@ class Layout:
 
     def _unknown(self, index: int, coded: Coded, sub_id: str, families: Counter[str]) -> None:
         self.ignored[index] = "the code is neither standard nor in the mapping"
-        self.unknown.append(index)
         code = coded.texts[0] if coded.texts else ""
         hint, telling = hints.meaning(code, " ".join(coded.names))
         self.about_eyes |= telling
-        if hint and hint != "device":
+        if hint in (IGNORE, "device"):
+            return
+        self.unknown.append(index)
+        if hint:
             cause = f"the code {code[:40]!r} is not mapped, and may be {hint}; map it or ignore it"
             raise Misfit(index, 3, cause, Error.TABLE_VALUE_NOT_FOUND)
         family = code.rstrip("0123456789+-_,. ")
@@ -244,10 +247,15 @@ class Layout:
             }
             exams = {(eye, None): [] for eye in sorted(named - {None}, key=str) or [None]}
         shared = [row for row in self.rows if row.kind is None]
-        return [
-            Part(eye, day, rows + [row for row in shared if eyes[row.index] in (None, eye)])
-            for (eye, day), rows in exams.items()
-        ]
+        for (eye, _), rows in exams.items():
+            # A pattern that is named once must not make a field of the other eye's pressure.
+            field = len(exams) == 1 or not rows or any(row.kind is Kind.FIELD for row in rows)
+            rows += [
+                row
+                for row in shared
+                if eyes[row.index] in (None, eye) and (field or row.meaning.name in ("eye", "device"))
+            ]
+        return [Part(eye, day, rows) for (eye, day), rows in exams.items()]
 
     def _eye_of_each_row(
         self, order_eyes: tuple[Eye, ...], stated: tuple[tuple[Eye, ...], ...]

@@ -202,7 +202,7 @@ class _Connection(asyncio.Protocol):
                 hang_up |= refusal is None
                 reply = acks.framed([refusal] if refusal else [])
             elif outcome.reading.problems:
-                _report(outcome, stored.result())
+                _alert(outcome, stored.result())
             if not hang_up:
                 replies.append(reply)
         if any(replies) and not self._transport.is_closing():
@@ -212,17 +212,11 @@ class _Connection(asyncio.Protocol):
         self._advance()
 
 
-def _report(outcome: Outcome, receipt: Receipt) -> None:
-    """A sender that is told AA will never know, so for it this is an alert."""
-    untold = outcome.mapping.acknowledge.held == "accept" and not outcome.rejection
-    problem = outcome.reading.problems[0]
-    (log.error if untold else log.warning)(
-        "message_held_but_accepted" if untold else "message_held",
-        message=receipt.message_id,
-        sender=outcome.reading.sender[:100],
-        where=problem.where,
-        code=problem.code,
-    )
+def _alert(outcome: Outcome, receipt: Receipt) -> None:
+    """The alert for a sender that is told AA, and so will never know."""
+    if outcome.mapping.acknowledge.held == "accept" and not outcome.rejection:
+        problem = outcome.reading.problems[0]
+        log.error("held_but_accepted", message_id=receipt.message_id, where=problem.where, code=problem.code)
 
 
 @asynccontextmanager

@@ -1,5 +1,6 @@
 """One OBR with its OBXs: from an order to the reports of its exams."""
 
+import re
 from contextlib import suppress
 from datetime import date, datetime, tzinfo
 from functools import lru_cache
@@ -27,8 +28,9 @@ _STATUSES = {
     **dict.fromkeys("XDW", Status.WITHDRAWN),  # D and W are not in the table, but are sent
 }
 _CANCELLATIONS = ("CA", "CR", "OC")  # ORC-1
+_A_LIST = re.compile(r"(?:[-<0-9.]{0,8}[\^~,; ]){40}")
 _KEPT_LAYOUT = 32 * 1024  # characters of OBX
-_SITES = (("OBR", 15, 4), ("OBR", 15, 5), ("OBR", 46, None), ("OBR", 47, None))
+USUAL_SITES = (("OBR", 15, 4), ("OBR", 15, 5), ("OBR", 46, None), ("OBR", 47, None))
 
 
 class Order(Struct):
@@ -138,6 +140,10 @@ class Orders:
             raise Misfit(layout.misfit.index, layout.misfit.field, layout.misfit, layout.misfit.code)
 
         values = table.column(5) or ("",) * table.count
+        for index in layout.unknown:
+            if status is not Status.WITHDRAWN and _A_LIST.match(values[index]):
+                cause = "the code of this list of numbers is not mapped; map it or ignore it"
+                raise Misfit(index, 3, cause, Error.TABLE_VALUE_NOT_FOUND)
         dated = tuple(observed.get(i, (day, None))[0] for i in range(table.count)) if len(days) > 1 else ()
         versions = []
         for part in self._parts(order, study, table, layout, dated):
@@ -177,7 +183,7 @@ class Orders:
         """The eye that the order itself names; both where it says OU and nowhere names one."""
         obr = order.obr
         places = [(obr, 4, obr.raw(4), False)]
-        for name, field, number in (*_SITES, *self._sites):
+        for name, field, number in (*USUAL_SITES, *self._sites):
             for segment in (obr,) if name == "OBR" else (order.orc, *order.segments):
                 if segment and field < len(segment.fields) and segment.fields[field] and segment.name == name:
                     mapped = (name, field, number) in self._sites
@@ -217,6 +223,7 @@ class Orders:
         corrects = status is Status.CORRECTED and self._mapping.corrections == "changes"
         amends = corrects or not statuses.isdisjoint(CONFIRMING)
 
+        study = study if part.is_field else None
         self._values.fill(findings, part, values, study)
         findings.strategy = findings.strategy or part.strategy or (study.strategy if study else None)
         if not amends:

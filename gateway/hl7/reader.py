@@ -50,7 +50,7 @@ class Reader:
         self.options = options or Hl7Settings()
         named = [(path.name, found) for path, found in load_mappings(settings.mappings_dir).items()]
         self._mappings = [(name, found, Orders(found)) for name, found in (*named, ("", _OWN_LAYOUT))]
-        self.dialect = lru_cache(maxsize=256)(self._dialect)
+        self._known_dialect = lru_cache(maxsize=256)(self._dialect)
 
     def _dialect(self, application: str, facility: str) -> Dialect:
         name, mapping, reader = next(m for m in self._mappings if matches(m[1].sender, application, facility))
@@ -89,26 +89,29 @@ class Reader:
                 Problem("", broken, Error.SEGMENT_SEQUENCE_ERROR),
             )
             outcome.reading.problems.append(outcome.rejection)
-            self._message(outcome, *self.parse(body.removesuffix(END)))
+            self._message(outcome, *self._parse(body.removesuffix(END)))
             # What is left shows whose exam is missing, and no more.
             outcome.reading.facts = unread(outcome.reading.facts)
             del outcome.reading.problems[1:]
             return
         if not body.startswith((b"FHS", b"BHS")):
-            message, dialect = self.parse(body)
+            message, dialect = self._parse(body)
             if not any(segment.fields[0] == "MSH" for segment in message.segments[1:]):
                 self._message(outcome, message, dialect)
                 return
         try:
             for each in files.messages([body], len(body)):
-                self._message(outcome, *self.parse(each))
+                self._message(outcome, *self._parse(each))
         except Unreadable as cause:
             raise cause if isinstance(cause, Fault) else Fault("BTS^1^1", cause) from None
 
-    def parse(self, body: bytes) -> tuple[Message, Dialect]:
-        message = parse(body)
+    def dialect_of(self, message: Message) -> Dialect:
         header = message.segments[0]
-        dialect = self.dialect(header.text(3) or header.text(3, 2), header.text(4) or header.text(4, 2))
+        return self._known_dialect(header.text(3) or header.text(3, 2), header.text(4) or header.text(4, 2))
+
+    def _parse(self, body: bytes) -> tuple[Message, Dialect]:
+        message = parse(body)
+        dialect = self.dialect_of(message)
         return (parse(body, dialect.mapping.charset) if dialect.mapping.charset else message), dialect
 
     def _message(self, outcome: Outcome, message: Message, dialect: Dialect) -> None:

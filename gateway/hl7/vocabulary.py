@@ -83,11 +83,14 @@ class Vocabulary:
                     return Term(meaning, (float(match["x"]), float(match["y"])))
         return next((Term(_STANDARD[code]) for code in _qualified(coded) if code in _STANDARD), None)
 
+    def named_study(self, coded: Coded) -> Study | None:
+        known = [self._studies.get(key) for key in _keys(coded)] + list(map(_STUDIES.get, _qualified(coded)))
+        return next(filter(None, known), None)
+
     def study(self, raw: str) -> Study | None:
         """The eye exam that OBR-4 names. What the mapping leaves open is filled in from its words."""
         coded = Coded.of(raw)
-        known = [self._studies.get(key) for key in _keys(coded)] + list(map(_STUDIES.get, _qualified(coded)))
-        study = next(filter(None, known), None)
+        study = self.named_study(coded)
         text = " ".join(coded.texts)
         if study is None and (kind := hints.study(text)):
             study = Study(kind=kind.value)

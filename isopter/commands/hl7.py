@@ -1,0 +1,123 @@
+"""For interface engineers: send messages, and see how they are read."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from isopter.commands import common
+
+if TYPE_CHECKING:
+    from gateway.hl7.inspection import Line
+
+app = typer.Typer()
+
+Paths = Annotated[
+    list[Path], typer.Argument(metavar="FILE...", help="Files, or folders of them.", exists=True)
+]
+Pem = Annotated[Path | None, typer.Option(help="A PEM file. Giving one turns TLS on.", exists=True)]
+
+
+def _say(text: str, colour: str | None = None) -> None:
+    typer.secho(common.printable(text), fg=colour)
+
+
+@app.command()
+def send(
+    paths: Paths,
+    host: str = "127.0.0.1",
+    port: Annotated[int | None, typer.Option("--port", "--mllp-port", show_default="2575")] = None,
+    timeout: Annotated[float, typer.Option(help="Seconds to wait for each ACK.", min=0.001)] = 30,
+    tls: Annotated[bool, typer.Option("--tls", help="Use TLS, trusting the system's authorities.")] = False,
+    ca: Pem = None,
+    cert: Pem = None,
+    key: Pem = None,
+) -> None:
+    """Send HL7 files over MLLP and show each ACK. Exits 1 unless all were accepted."""
+    from gateway.hl7 import client, files
+
+    settings = common.settings(mllp_port=port)
+    context = client.tls(ca, cert, key) if tls or ca or cert or key else None
+    sent = failed = 0
+    with client.Client(host, settings.mllp_port, context, timeout) as connection:
+        for where, body in files.everything(paths, settings):
+            sent += 1
+            if body.startswith(b"\x0b"):
+                _say(f"{where}: not sent: it is cut off, or over the size limit", "red")
+                failed += 1
+            elif (ack := connection.send(body)) is None:
+                _say(f"{where}: sent; it asks for no ACK")
+            else:
+                _say(f"{where}: {ack.code} {ack.control_id}", "green" if ack.accepted else "red")
+                for error in ack.errors:
+                    _say(f"  {error}")
+                failed += not ack.accepted
+    if sent != 1:
+        _say(f"{sent:,} messages, {failed:,} not accepted")
+    raise typer.Exit(1 if failed or not sent else 0)
+
+
+@app.command()
+def inspect(
+    paths: Paths,
+    mapping: Annotated[
+        Path | None, typer.Option(help="A mapping file or folder.", show_default="ISOPTER_MAPPINGS_DIR")
+    ] = None,
+    draft: Annotated[bool, typer.Option("--draft", help="Print a first mapping for this sender.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Also check HL7 against the standard.")] = False,
+) -> None:
+    """Show how messages are read, field by field. Nothing is stored. Exits 1 if one would be held."""
+    from gateway.files import Files
+    from gateway.hl7 import conformance, display, drafting, files, inspection
+    from gateway.hl7.reader import Reader
+    from gateway.messages import Format
+
+    settings = common.settings(mappings_dir=mapping)
+    reader = Reader(settings)
+    if draft:
+        outcomes = (reader.outcome(body) for _, body in files.everything(paths, settings))
+        typer.echo(drafting.draft(outcome.message for outcome in outcomes if outcome.message), nl=False)
+        return
+    failures: list[str] = []
+    failed = False
+    source = Files(settings, fail=failures.append, notify=_say)
+    for arrival in (arrival for found in source.find(paths) for arrival in source.arrivals(*found)):
+        reading = arrival.reading
+        _say(f"{arrival.origin}: {reading.type or 'unknown'} from {reading.sender or 'no one named'}", "cyan")
+        if arrival.format is Format.HL7:
+            outcome = reader.outcome(arrival.body)
+            heading, lines = inspection.explain(reader, outcome)
+            _say(heading)
+            _table(lines)
+            for violation in conformance.violations(outcome.message) if strict and outcome.message else ():
+                failed = True
+                _say(f"Not standard: {violation}", "yellow")
+        for fact in reading.facts:
+            for line in display.describe(fact):
+                _say(line)
+        if reading.skipped and not (reading.facts or reading.problems):
+            _say(f"Skipped: {reading.skipped}")
+        for problem in reading.problems:
+            _say(f"Held: {problem}", "red")
+        if reading.problems:
+            failed = True
+            failures.pop()  # told above; those that remain are of whole files
+        typer.echo()
+    for failure in failures:
+        _say(failure, "red")
+    raise typer.Exit(1 if failed or failures else 0)
+
+
+def _table(lines: "list[Line]") -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table("Field", "Name", "Value", "Read as", box=box.SIMPLE_HEAD, pad_edge=False)
+    for field, name, value, use, used in lines:
+        cells = field, name, value, use if used else f"ignored: {use}"
+        table.add_row(*(Text(common.printable(cell)) for cell in cells), style=None if used else "dim")
+    console = Console()
+    if lines:
+        (console if console.is_terminal else Console(width=200)).print(table)
