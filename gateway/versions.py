@@ -79,7 +79,8 @@ def _exam_id(report: Report) -> str:
     if report.exact_key:
         return stable_id(report.key)
     said = about(report)
-    return stable_id(report.key, said.eye, said.day, said.time and said.time.timestamp(), said.kind)
+    test = said.pattern or min(said.values, default="")
+    return stable_id(report.key, said.eye, said.day, said.time and said.time.timestamp(), test)
 
 
 def _precedence(report: Report) -> tuple[object, ...]:
@@ -107,10 +108,13 @@ class _Order:
 
     def _withdraw(self, report: Report) -> None:
         targets = self._named(report)
-        days = {target.exam.day for target in targets}
-        if len(days) > 1:
-            self.whole = False
-            return
+        said = about(report)
+        if not report.exact_key:
+            targets = [target for target in targets if said.pattern in (None, target.exam.pattern)]
+            # It may mean another visit under the same order, so nothing is removed on a guess.
+            if len({said.day, *(target.exam.day for target in targets)} - {None}) > 1:
+                self.whole = False
+                return
         for target in targets:
             # Only a report time shows that a result was issued again after its withdrawal.
             latest = target.reports[-1]
@@ -130,6 +134,9 @@ class _Order:
             return
         try:
             for target in targets:
+                if _erases(report.patch, target.exam):
+                    target.status = Status.WITHDRAWN
+                    continue
                 exam = report.exam or (report.patch or Findings()).exam(target.exam)
                 target.exam = msgspec.structs.replace(exam, id=target.exam.id)
                 target.status = report.status
@@ -150,7 +157,7 @@ class _Order:
         if report.exact_key:
             return self.exams
         said = about(report)
-        visit = [e for e in self.exams if _visit(e.exam) == _visit(said)]
+        visit = [e for e in self.exams if _visit(e.exam) == _visit(said) and _same_test(said, e.exam)]
         at_once = [e for e in visit if e.exam.time == said.time]
         awaited = [e for e in visit if e.status is Status.PRELIMINARY and report.status is Status.FINAL]
         return (at_once or awaited)[:1]
@@ -165,7 +172,8 @@ class _Order:
         # A date that matches nothing is itself the correction, unless the order covers other visits.
         if not same_day and len(named) > 1 and said.day and len({e.exam.day for e in named}) > 1:
             return []
-        return [e for e in same_day if e.exam.time == said.time] or same_day or named
+        named = [e for e in same_day if e.exam.time == said.time] or same_day or named
+        return [e for e in named if _same_test(said, e.exam)] or named
 
     def _other_eye(self, report: Report) -> list[ChartExam]:
         """The exam that a correction moves from the other eye: the same moment, and not corrected too."""
@@ -181,6 +189,20 @@ class _Order:
 
 def _visit(said: Exam | Findings) -> tuple[Eye | None, date | None, Kind | None]:
     return said.eye, said.day, said.kind
+
+
+def _same_test(said: Exam | Findings, exam: Exam) -> bool:
+    """One order may hold a 24-2 and a 10-2, or a pressure and an acuity, all given the order's time."""
+    if exam.pattern:
+        return said.pattern is exam.pattern
+    return not (said.values.keys() - {"oct_signal"}).isdisjoint(exam.values)
+
+
+def _erases(patch: Findings | None, exam: Exam) -> bool:
+    """Whether a correction deletes the exam's every measurement."""
+    if patch is None or patch.measured or exam.sensitivity or exam.total_deviation:
+        return False
+    return exam.values.keys() <= set(patch.erased)
 
 
 def _fits(kind: Kind | None, exam: Exam) -> bool:

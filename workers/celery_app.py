@@ -19,7 +19,8 @@ def run(settings: Settings) -> None:
     # Any receiver of this signal stops Celery from replacing the logging set-up.
     signals.setup_logging.connect(lambda **_: None, weak=False)
     with Worker(settings) as worker:
-        worker.assess.after_step = Waker(app, JobName.DELIVER)
+        if worker.deliveries:
+            worker.assess.after_step = Waker(app, JobName.DELIVER)
 
         @app.task(name=JobName.ASSESS.value)
         def assess() -> None:
@@ -27,14 +28,11 @@ def run(settings: Settings) -> None:
 
         @app.task(name=JobName.DELIVER.value)
         def deliver() -> None:
-            worker.deliver.drain()
+            for job in worker.deliveries:
+                job.drain()
 
         # Celery waits for running tasks, and a drain runs for as long as there is a backlog.
-        def stop(**_: object) -> None:
-            worker.assess.stop()
-            worker.deliver.stop()
-
-        signals.worker_shutting_down.connect(stop, weak=False)
+        signals.worker_shutting_down.connect(lambda **_: worker.stop(), weak=False)
         options = [
             "--pool=threads",
             "--concurrency=4",

@@ -22,6 +22,10 @@ class Job:
         self._stopping = False
         self._poller = threading.Thread(target=self._poll, name=name, daemon=True)
 
+    @property
+    def busy(self) -> bool:
+        return self._running.locked()
+
     def start(self) -> None:
         self._poller.start()
 

@@ -8,6 +8,7 @@ from typing import Self
 import structlog
 import torch
 
+from gateway import quality
 from gateway.settings import Section, Settings
 from gateway.store import retention, status
 from gateway.store.database import Database
@@ -32,13 +33,20 @@ class Worker:
         deliverer = Deliverer(self._db, settings)
         self._assessor = Assessor(self._db, deliverer.destinations)
         self.assess = Job("assess", self._assessor.run, poll_seconds=0.5)
-        self.deliver = Job("deliver", deliverer.run, poll_seconds=1)
-        self.assess.after_step = self.deliver.wake
-        self._jobs = [self.assess, self.deliver, Job("heartbeat", self._beat, status.HEARTBEAT_SECONDS)]
+        # A job each, so that a destination that hangs does not hold up the other.
+        self.deliveries = [Job(f"deliver {route.destination}", route.run, 1) for route in deliverer.routes]
+        self.assess.after_step = self._wake_deliveries
         follow = Job("follow", Follower(self._db, settings).run, poll_seconds=1)
         follow.after_step = self.assess.wake
-        self._jobs.append(follow)
-        self._jobs.append(Job("expire", lambda: retention.expire(self._db), poll_seconds=3600))
+        self._jobs = [
+            self.assess,
+            *self.deliveries,
+            follow,
+            Job("heartbeat", self._beat, status.HEARTBEAT_SECONDS),
+            Job("expire", lambda: retention.expire(self._db), poll_seconds=3600),
+            Job("score", self._score, poll_seconds=5),
+        ]
+        self._scoring = quality.refresh(self._db)
 
     def __enter__(self) -> Self:
         # Torch's objects live for ever, and walking them would slow every collection.
@@ -50,12 +58,28 @@ class Worker:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for job in self._jobs:
-            job.stop()
+        self.stop()
         for job in self._jobs:
             job.join()
         status.sign_off(self._db, self._name)
         log.info("worker_stopped", worker=self._name)
+
+    def stop(self) -> None:
+        for job in self._jobs:
+            job.stop()
+
+    def _wake_deliveries(self) -> None:
+        for job in self.deliveries:
+            job.wake()
+
+    def _score(self) -> int:
+        """One short step of scoring earlier predictions, when there is nothing to assess."""
+        if self.assess.busy:
+            return 0
+        for _ in self._scoring:
+            return 1
+        self._scoring = quality.refresh(self._db)
+        return 0
 
     def _beat(self) -> int:
         self._assessor.follow_active_bundle()

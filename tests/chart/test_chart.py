@@ -5,10 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.chart import fold
-from gateway.facts import Baseline, Demographics, Exclusion, Merge, Status, Unmerge, Unread
+from gateway.facts import Baseline, Demographics, Exclusion, Merge, Report, Status, Unmerge, Unread
 from gateway.findings import Layer
 from gateway.identity import PatientId, Person
-from ml.clinical.exams import Eye
+from ml.clinical.exams import Exam, Eye
+from ml.clinical.grids import Pattern
 from tests.support.charts import facts, picture
 from tests.support.facts import DAY, A, B, C, at, field, patch, report, withdrawal
 
@@ -50,6 +51,27 @@ def test_one_order_number_may_cover_both_eyes_and_several_visits():
     said = report(md=-1), report(md=-2, eye=Eye.OS), report(md=-3, day=LATER)
     assert mds(*said) == [("OD", -1), ("OS", -2), ("OD", -3)]
     assert mds(*said, withdrawal(eye=Eye.OD, day=DAY)) == [("OS", -2), ("OD", -3)]
+
+
+def test_one_order_may_hold_different_tests_of_one_moment():
+    def exam(pattern=None, **values):
+        return Report(patient=A, key="K", exam=Exam(Eye.OD, DAY, field().time, values, pattern))
+
+    said = [exam(Pattern.P24_2, md=-2), exam(Pattern.P10_2, md=-4), exam(iop=21), exam(acuity_logmar=0.2)]
+    said += [patch(pattern=Pattern.P10_2, values={"md": -5}), patch(values={"iop": 12})]
+    chart = fold(said)[A]
+    assert len({e.observation_id for e in chart.exams}) == 4
+    assert sorted(value for e in chart.exams for value in e.exam.values.values()) == [-5, -2, 0.2, 12]
+
+
+def test_erasing_an_exams_only_value_withdraws_it():
+    chart = fold([report(), patch(erased=["md"])])[A]
+    assert (chart.exams, chart.incomplete) == ([], False)
+
+
+def test_a_withdrawal_dated_otherwise_removes_nothing_and_marks_the_chart():
+    said = report(), withdrawal(day=LATER)
+    assert (mds(*said), fold(said)[A].incomplete) == ([("OD", -2)], True)
 
 
 def test_a_correction_that_could_mean_either_eye_changes_neither():
