@@ -7,10 +7,12 @@ from prometheus_client import CollectorRegistry, Counter, Metric, ProcessCollect
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from gateway import quality
 from gateway.messages import Arrival, Format, Receipt, State
 from gateway.security import Security, expiry
 from gateway.store.database import Database
 from gateway.store.status import status
+from gateway.store.traffic import senders
 
 _DUPLICATE = "duplicate"
 _PROCESS = CollectorRegistry()
@@ -72,6 +74,9 @@ class _Scrape(Collector):
         yield GaugeMetricFamily(
             "isopter_bundles_in_use", "Different model bundles among the workers.", bundles
         )
+        quiet = sum(sender.quiet for sender in senders(self._db))
+        yield GaugeMetricFamily("isopter_quiet_senders", "Senders silent for longer than usual.", quiet)
+        yield from quality.gauges(self._db)
         if certificate := Security().tls_cert:
             text = "When the gateway's certificate expires."
             yield GaugeMetricFamily(

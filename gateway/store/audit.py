@@ -120,7 +120,10 @@ def search(db: Database, wanted: Filter, limit: int = 100, before: int | None = 
     if wanted.until:
         query = query.where(audit.c.at < wanted.until)
     with db.read() as connection:
-        return [Entry(*row[:4], row[4].split(), row[5]) for row in connection.execute(query)]
+        return [
+            Entry(number, at, actor, action, named.split(), detail)
+            for number, at, actor, action, named, detail in connection.execute(query)
+        ]
 
 
 def export(db: Database, wanted: Filter) -> Iterator[Entry]:

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import sqlalchemy as sa
 from pydantic import SecretStr
@@ -49,6 +49,10 @@ def back_up(db: Database, path: Path) -> Counts:
 
 def restore(path: Path, db: Database, scratch_dir: Path) -> Counts:
     """Fill a database that has no messages yet, all or nothing."""
+    if Path(f"{path}-wal").exists():
+        raise IsopterError(
+            f"{path} is a database, whose newest part is in another file. Use `isopter backup`."
+        )
     # On a copy, since a backup from an earlier release is migrated first.
     with _scratch(scratch_dir) as copy:
         try:
@@ -110,11 +114,19 @@ def _copy(table: sa.Table, source: sa.Connection, target: sa.Connection) -> int:
             target.execute(insert, batch)
             count += len(batch)
         return count
+    import psycopg  # a gateway on SQLite never needs it
+
     names = ", ".join(f'"{column.name}"' for column in table.c)
-    with target.connection.cursor() as cursor, cursor.copy(f"COPY {table.name} ({names}) FROM STDIN") as copy:
-        for row in rows:
-            copy.write_row(row)
-            count += 1
+    driver = cast(psycopg.Connection, target.connection.driver_connection)
+    try:
+        with driver.cursor().copy(f"COPY {table.name} ({names}) FROM STDIN") as copy:
+            for row in rows:
+                copy.write_row(row)
+                count += 1
+    except psycopg.Error as error:
+        raise StoreUnavailable(
+            f"PostgreSQL did not take {table.name}: {str(error).splitlines()[0]}"
+        ) from None
     if (serial := table.autoincrement_column) is not None:
         sequence = sa.func.pg_get_serial_sequence(table.name, serial.name)
         target.execute(sa.select(sa.func.setval(sequence, sa.func.max(serial))))

@@ -27,7 +27,7 @@ _FINISHED = (
 
 
 class Retention(Section):
-    retention_days: int | None = Field(None, ge=1, le=100_000)  # for ever, if unset
+    retention_days: int | None = Field(default=None, ge=1, le=100_000)  # for ever, if unset
 
 
 def expire(db: Database) -> int:

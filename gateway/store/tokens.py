@@ -72,7 +72,7 @@ def find(db: Database, hashed: str) -> Token | None:
     with db.read() as connection:
         query = sa.select(tokens).where(tokens.c.digest == hashed, tokens.c.revoked.is_(None))
         row = connection.execute(query).first()
-    return row and _token(row)
+    return _token(row) if row else None
 
 
 def revoke(db: Database, name: str) -> None:

@@ -33,11 +33,11 @@ class Credentials:
 
     async def token(self, secret: str) -> Identity | None:
         token = await self._tokens.get(secret, lambda: tokens.find(self._db, tokens.digest(secret)))
-        return token and _identity(token.name, token.scopes)
+        return _identity(token.name, token.scopes) if token else None
 
     async def session(self, secret: str) -> Identity | None:
         token = await self._sessions.get(secret, lambda: sessions.find(self._db, secret))
-        return token and _identity(token.name, token.scopes)
+        return _identity(token.name, token.scopes) if token else None
 
     def forget_session(self, secret: str) -> None:
         self._sessions.forget(secret)

@@ -29,9 +29,12 @@ def _smart(asked: list[str], claims: Claims, request: Request) -> set[Scope]:
     if path != "/fhir" and not path.startswith("/fhir/"):
         return set()
     one = _ONE_TYPE.fullmatch(path)
-    # A bundle, an operation or an include may reach any type.
-    narrow = one and not any(name.startswith(("_include", "_revinclude")) for name in request.query_params)
-    types = ("*", one[1]) if one and narrow else ("*",)
+    # A bundle, NDJSON, an operation or an include may reach any type.
+    wide = "ndjson" in request.headers.get("content-type", "").lower() or any(
+        name.startswith(("_include", "_revinclude")) for name in request.query_params
+    )
+    one = one if one and one[1] != "Bundle" else None
+    types = ("*", one[1]) if one and not wide else ("*",)
     # A patient who signs in to a portal is a "user" too.
     staff = _STAFF.fullmatch(str(claims.get("fhirUser")))
     allowed = {

@@ -84,7 +84,7 @@ class Keys:
                 found = jwt.PyJWKSet.from_json(Path(place).read_text())
             else:
                 found = jwt.PyJWKSet.from_json(self._get(place).text)
-        except (OSError, ValueError, LookupError, TypeError, httpx.HTTPError, jwt.PyJWTError) as error:
+        except Exception as error:  # the network, the file, or a document of any shape
             raise KeysUnavailable(f"The keys of {self.issuer} cannot be read: {error}") from None
         return [key for key in found.keys if key.public_key_use != "enc" and key.key_type != "oct"]
 

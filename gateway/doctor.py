@@ -1,0 +1,196 @@
+"""Checking a site's set-up, and saying what to fix."""
+
+import shutil
+import stat
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from enum import StrEnum
+
+from msgspec import Struct
+
+from gateway.delivery import Unavailable
+from gateway.fhir.client import Client, Refused, ServerSettings
+from gateway.messages import Format
+from gateway.readers import Readers
+from gateway.security import Security, expiry, is_loopback
+from gateway.settings import Settings
+from gateway.store import health, status, tokens
+from gateway.store.database import Database, StoreUnavailable
+from gateway.wake import celery_app
+from gateway.web.issuers import Issuers, IssuerSettings
+from ml.errors import IsopterError
+
+_RENEW_DAYS = 30
+_LOW_DISK_BYTES = 2**30
+_SLOW_SECONDS = 300
+
+
+class Level(StrEnum):
+    OK = "ok"
+    WARN = "warn"
+    FAIL = "FAIL"
+
+
+class Finding(Struct, frozen=True):
+    level: Level
+    text: str
+    fix: str = ""
+
+
+Check = Callable[[Settings], Iterator[Finding]]
+
+
+def examine(settings: Settings, checks: dict[str, Check]) -> Iterator[tuple[str, Finding]]:
+    """One check's failure does not keep the others from running."""
+    for subject, check in checks.items():
+        try:
+            for finding in check(settings):
+                yield subject, finding
+        except (IsopterError, OSError, ValueError) as fault:
+            yield subject, Finding(Level.FAIL, str(fault))
+
+
+def _data_folder(settings: Settings) -> Iterator[Finding]:
+    folder = settings.data_dir
+    if not folder.exists():
+        yield Finding(Level.OK, f"{folder} will be made at the first start.")
+        return
+    if stat.S_IMODE(folder.stat().st_mode) & 0o077:
+        yield Finding(Level.FAIL, f"Other users can open {folder}.", f"chmod 700 {folder}")
+    free = shutil.disk_usage(folder).free
+    text = f"{folder} has {free / 2**30:,.1f} GiB free."
+    if free < _LOW_DISK_BYTES:
+        yield Finding(Level.WARN, text, "Free some space, or set ISOPTER_RETENTION_DAYS.")
+    else:
+        yield Finding(Level.OK, text)
+
+
+def connect(settings: Settings) -> Database | None:
+    """The database as it is, with nothing made or migrated. None before the first start."""
+    if settings.database_url is None and not (settings.data_dir / "isopter.db").exists():
+        return None
+    return Database.connect(settings)
+
+
+def _database(settings: Settings) -> Iterator[Finding]:
+    if (db := connect(settings)) is None:
+        yield Finding(Level.OK, "SQLite will be set up at the first start.")
+        return
+    try:
+        found = health.inspect(db)
+        for fault in found.faults:
+            yield Finding(Level.FAIL, fault)
+        if found.behind:
+            yield Finding(Level.OK, f"{found.product} answers; its tables will be set up at the next start.")
+            return
+        if not found.faults:
+            yield Finding(Level.OK, f"{found.product}, with synchronous commits.")
+        yield from _work(status.status(db))
+    except StoreUnavailable as outage:
+        yield Finding(Level.FAIL, str(outage), "Start it, or correct ISOPTER_DATABASE_URL.")
+    finally:
+        db.close()
+
+
+def _work(now: status.Status) -> Iterator[Finding]:
+    if not now.workers:
+        yield Finding(Level.WARN, "No worker is running.", "Start `isopter serve` or `isopter worker`.")
+    elif now.oldest_pending_seconds > _SLOW_SECONDS:
+        yield Finding(Level.WARN, f"{now.pending:,} eyes wait for assessment.", "Start more workers.")
+    if stuck := now.held + now.parked_eyes + now.parked_deliveries:
+        yield Finding(Level.WARN, f"Held or parked: {stuck:,}.", "`isopter parked list` gives each cause.")
+
+
+def _broker(settings: Settings) -> Iterator[Finding]:
+    if settings.broker_url is None:
+        yield Finding(Level.OK, "None is set: `isopter serve` runs its own worker.")
+        return
+    try:
+        with celery_app(settings.broker_url.get_secret_value()).connection_for_write() as connection:
+            connection.ensure_connection(max_retries=0)
+            yield Finding(Level.OK, f"{connection.as_uri()} answers.")
+    except Exception as error:  # each transport has its own
+        fix = "Start it, or correct ISOPTER_BROKER_URL. Nothing is lost meanwhile."
+        yield Finding(Level.FAIL, f"It does not answer: {error}", fix)
+
+
+def _fhir_server(_: Settings) -> Iterator[Finding]:
+    server = ServerSettings()
+    if server.fhir_url is None:
+        yield Finding(Level.OK, "None is set: results are not written back.")
+        return
+    client = Client(server.model_copy(update={"fhir_timeout_seconds": 15}))
+    try:
+        version = str(client.request("GET", "metadata", {"_summary": "true"}).get("fhirVersion"))
+        # The metadata are open to all, so only a search shows that the credentials work.
+        client.request("GET", "Patient", {"identifier": "urn:isopter:doctor|nobody"})
+    except (Unavailable, Refused) as fault:
+        denied = fault.status in (401, 403)
+        fix = (
+            "ISOPTER_FHIR_TOKEN, or the SMART settings"
+            if denied
+            else "ISOPTER_FHIR_URL and ISOPTER_FHIR_CA_FILE"
+        )
+        yield Finding(Level.FAIL, f"{client.url}: {fault}", f"Check {fix}.")
+        return
+    finally:
+        client.close()
+    if version.startswith(("4.0", "4.3")):
+        yield Finding(Level.OK, f"{client.url} speaks FHIR {version}, and answers a search for a patient.")
+    else:
+        yield Finding(Level.FAIL, f"{client.url} speaks FHIR {version}.", "Give the URL of its R4 endpoint.")
+    if server.fhir_url.scheme == "http" and not is_loopback((server.fhir_url.host or "").strip("[]")):
+        yield Finding(Level.WARN, "Results cross the network unencrypted.", "Use an https URL.")
+
+
+def _listeners(settings: Settings) -> Iterator[Finding]:
+    security = Security()
+    security.context()
+    security.check(settings.host)
+    if is_loopback(settings.host):
+        yield Finding(Level.OK, "Only this machine can connect.")
+    elif missing := security.missing():
+        yield Finding(Level.WARN, f"{settings.host} is open to the network.", f"Set {', '.join(missing)}.")
+    else:
+        yield Finding(Level.OK, "TLS, client certificates and the list of senders are in force.")
+
+
+def _certificates(_: Settings) -> Iterator[Finding]:
+    security = Security()
+    for path in filter(
+        None, [security.tls_cert, security.tls_client_ca, ServerSettings().fhir_client_certificate]
+    ):
+        end = expiry(path)
+        days = (end - datetime.now(UTC)).days
+        level = Level.FAIL if days < 0 else Level.WARN if days < _RENEW_DAYS else Level.OK
+        text = f"{path} {'expired on' if days < 0 else 'is valid until'} {end:%Y-%m-%d}."
+        yield Finding(level, text, "" if level is Level.OK else "Renew it, and restart the gateway.")
+    if security.tls_key and security.tls_key.stat().st_mode & stat.S_IROTH:
+        yield Finding(Level.WARN, f"Anyone can read {security.tls_key}.", f"chmod 600 {security.tls_key}")
+
+
+def _sign_in(settings: Settings) -> Iterator[Finding]:
+    if settings.admin_token and len(settings.admin_token.get_secret_value()) < tokens.STRONG_LENGTH:
+        fix = f"Use {tokens.STRONG_LENGTH} or more random characters, or unset it to have one made."
+        yield Finding(Level.WARN, "ISOPTER_ADMIN_TOKEN is short enough to guess.", fix)
+    issuers = Issuers(IssuerSettings())
+    for keys in filter(None, [issuers.server, *issuers.clients.values()]):
+        yield Finding(Level.OK, f"Public keys of {keys.issuer}: {len(keys.load())}.")
+
+
+def _mappings(settings: Settings) -> Iterator[Finding]:
+    if settings.mappings_dir:
+        Readers(settings).of(Format.HL7)
+        yield Finding(Level.OK, f"The files in {settings.mappings_dir} are valid.")
+
+
+CHECKS: dict[str, Check] = {
+    "data folder": _data_folder,
+    "database": _database,
+    "broker": _broker,
+    "FHIR server": _fhir_server,
+    "listeners": _listeners,
+    "certificates": _certificates,
+    "sign-in": _sign_in,
+    "mappings": _mappings,
+}

@@ -1,0 +1,112 @@
+"""tokens and audit."""
+
+import time
+from datetime import datetime
+from enum import StrEnum
+from itertools import chain, islice
+from typing import Annotated
+
+import typer
+
+from isopter.commands.common import DataDir, existing_database, moment, printable, settings
+from ml.errors import IsopterError
+
+app = typer.Typer()
+tokens = typer.Typer(help="Create, list and revoke access tokens.", no_args_is_help=True)
+app.add_typer(tokens, name="tokens")
+
+_ENTRIES_SHOWN = 50
+Name = Annotated[str, typer.Argument(help="Who holds it, as the audit log names them.")]
+
+
+class Layout(StrEnum):
+    TEXT = "text"
+    CSV = "csv"
+    JSON = "json"
+
+
+@tokens.command()
+def create(
+    name: Name,
+    scope: Annotated[list[str], typer.Option(help="send, read, review, admin or monitor; may be repeated.")],
+    data_dir: DataDir = None,
+) -> None:
+    """Make a token, and print it this once."""
+    from gateway.store import audit
+    from gateway.store import tokens as store
+    from gateway.store.database import Database
+
+    words = " ".join(scope).lower().replace(",", " ").split()
+    if not words or not set(words) <= set(store.Scope):
+        raise IsopterError(f"A scope is one of {', '.join(store.Scope)}.")
+    db = Database.open(settings(data_dir=data_dir))
+    secret = store.create(db, name, map(store.Scope, words))
+    audit.command(db, "create token", detail=f"{name}: {' '.join(words)}")
+    typer.echo(secret)
+    typer.echo(f"Only its hash is stored, in {db.engine.url}. Copy it now.", err=True)
+
+
+@tokens.command("list")
+def list_tokens(data_dir: DataDir = None) -> None:
+    """Show each token's name, scopes and dates."""
+    from gateway.store import tokens as store
+
+    found = store.listed(existing_database(data_dir))
+    width = max((len(token.name) for token in found), default=0)
+    for token in found:
+        scopes, revoked = ",".join(sorted(token.scopes)), token.revoked
+        dates = f"made {token.created.astimezone():%Y-%m-%d}"
+        dates += f", revoked {revoked.astimezone():%Y-%m-%d}" if revoked else ""
+        typer.echo(f"{token.name:<{width}}  {scopes:<16}  {dates}")
+    if not found:
+        typer.echo("There are no tokens yet.")
+
+
+@tokens.command()
+def revoke(name: Name, data_dir: DataDir = None) -> None:
+    """Revoke a token, and end the browser sessions that it began."""
+    from gateway.store import audit
+    from gateway.store import tokens as store
+
+    db = existing_database(data_dir)
+    store.revoke(db, name)
+    audit.command(db, "revoke token", detail=name)
+    time.sleep(store.TRUST_SECONDS)
+    typer.echo(f"{name} is revoked on every gateway.")
+
+
+@app.command("audit")
+def search_audit(
+    actor: Annotated[str | None, typer.Option(help="A token's name, shell:USER or oidc:SUBJECT.")] = None,
+    action: Annotated[str | None, typer.Option(help="As the log spells it.")] = None,
+    patient: Annotated[str | None, typer.Option(help="A patient's number, or their id.")] = None,
+    since: Annotated[datetime | None, typer.Option(parser=moment, metavar="TIME", help="From.")] = None,
+    until: Annotated[datetime | None, typer.Option(parser=moment, metavar="TIME", help="Before.")] = None,
+    layout: Annotated[Layout, typer.Option("--format", case_sensitive=False)] = Layout.TEXT,
+    most: Annotated[
+        int | None, typer.Option(min=1, help="How many.", show_default="50 as text, else all")
+    ] = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Search or export the log of who saw and changed what, newest first."""
+    import msgspec
+
+    from gateway.store import audit
+
+    db = existing_database(data_dir)
+    ids = audit.patient_ids(db, patient) if patient else None
+    wanted = audit.Filter(actor=actor, action=action, patients=ids, since=since, until=until)
+    audit.command(db, "read audit log", detail=layout)
+    entries = islice(audit.export(db, wanted), most or (_ENTRIES_SHOWN if layout is Layout.TEXT else None))
+    if layout is Layout.CSV:
+        from gateway.web.console.pages import csv_text
+
+        rows = (
+            [[e.id, e.at.isoformat(), e.actor, e.action, " ".join(e.patients), e.detail]] for e in entries
+        )
+        lines = csv_text(chain([[audit.Entry.__struct_fields__]], rows))
+    elif layout is Layout.JSON:
+        lines = (msgspec.json.encode(entry).decode() + "\n" for entry in entries)
+    else:
+        lines = (printable(str(entry)) + "\n" for entry in entries)
+    typer.get_binary_stream("stdout").writelines(line.encode() for line in lines)

@@ -1,0 +1,66 @@
+import psycopg
+import pytest
+
+from gateway.doctor import CHECKS, Level, examine
+from gateway.settings import Settings
+from tests.ops.certificates import Certificate
+from tests.support.programs import free_port
+
+
+@pytest.fixture
+def doctor(settings, monkeypatch):
+    """Each subject's troubles, under these settings."""
+
+    def troubles(**variables):
+        with monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(f"ISOPTER_{name.upper()}", str(value))
+            found = list(examine(Settings(data_dir=settings.data_dir), CHECKS))
+        return {subject: f"{f.level} {f.text} {f.fix}" for subject, f in found if f.level is not Level.OK}
+
+    return troubles
+
+
+def test_a_fresh_install_is_well_and_is_left_untouched(isopter, settings):
+    done = isopter("doctor")
+    assert done.returncode == 0, done.stdout
+    assert "The shipped bundle" in done.stdout and "GPU" in done.stdout
+    assert not settings.data_dir.exists()
+
+
+def test_real_servers_pass(doctor, postgres_url, redis_url, hapi_url):
+    assert doctor(database_url=postgres_url, broker_url=redis_url, fhir_url=hapi_url) == {}
+
+
+def test_each_server_that_is_down_is_named_with_its_setting_but_not_its_password(doctor):
+    place = f"isopter:hunter2@127.0.0.1:{free_port()}"
+    found = doctor(
+        database_url=f"postgresql://{place}/x",
+        broker_url=f"redis://{place}/0",
+        fhir_url=f"http://{place}/fhir",
+    )
+    assert list(found) == ["database", "broker", "FHIR server"]
+    for text, setting in zip(found.values(), ["DATABASE_URL", "BROKER_URL", "FHIR_URL"], strict=True):
+        assert text.startswith("FAIL") and f"ISOPTER_{setting}" in text and "hunter2" not in text
+
+
+@pytest.mark.parametrize(("days", "verdict"), [(-2, "FAIL"), (10, "warn"), (90, "")])
+def test_a_certificate_is_judged_by_its_expiry(doctor, tmp_path, days, verdict):
+    assert (
+        doctor(tls_cert=Certificate(tmp_path, "own", days=days).path).get("certificates", "")[:4] == verdict
+    )
+
+
+def test_open_doors_are_pointed_out(doctor, settings, sqlite):
+    settings.data_dir.chmod(0o755)
+    found = doctor(host="0.0.0.0", allow_insecure=True, admin_token="admin")
+    assert "chmod 700" in found["data folder"]
+    assert "ISOPTER_TLS_CERT" in found["listeners"]
+    assert "short enough to guess" in found["sign-in"]
+    assert "No worker" in found["database"]
+
+
+def test_a_database_that_cannot_store_fails(doctor, postgres_url):
+    with psycopg.connect(postgres_url) as connection:
+        connection.execute(f"ALTER DATABASE {connection.info.dbname} SET default_transaction_read_only = on")
+    assert "Connect to the primary" in doctor(database_url=postgres_url)["database"]
