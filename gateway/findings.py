@@ -3,10 +3,11 @@
 Every reader fills a Findings, so every format meets the same rules about eyes, grids and values.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date, datetime, timedelta
 from enum import StrEnum
 from functools import lru_cache
+from operator import itemgetter
 
 from msgspec import Struct
 
@@ -26,6 +27,7 @@ from ml.errors import IsopterError
 
 TestedPlace = tuple[float, float]
 EARLIEST_EXAM = date(1970, 1, 1)
+_STARTED = date.today()
 # Octopus G places differ by up to two degrees between printouts; the Humphrey grids are exact.
 _TOLERANCE = {Pattern.G1: 2.0}
 
@@ -45,6 +47,11 @@ class Misdated(Unreadable):
 class Layer(StrEnum):
     SENSITIVITY = "sensitivity"
     TOTAL_DEVIATION = "total_deviation"
+
+
+def in_future(day: date) -> bool:
+    # A day of grace, since the clinic may lie east of the gateway. Most days need no look at the clock.
+    return day > _STARTED and day > date.today() + timedelta(1)
 
 
 def reading_order(pattern: Pattern, eye: Eye) -> tuple[TestedPlace, ...]:
@@ -88,7 +95,7 @@ class Findings(Struct, omit_defaults=True):
     def add_points(self, layer: Layer, places: Sequence[TestedPlace], values: Sequence[float | None]) -> None:
         """Add points by their place as tested: a left eye's blind spot is at x = -15."""
         known_places, known_values = self.points.get(layer, ((), ()))
-        self.points[layer] = (*known_places, *places), (*known_values, *_checked(layer, values))
+        self.points[layer] = known_places + tuple(places), known_values + _checked(layer, values)
 
     def add_printout(self, layer: Layer, values: Sequence[float | None]) -> None:
         checked = _checked(layer, values)
@@ -115,12 +122,12 @@ class Findings(Struct, omit_defaults=True):
             raise Unreadable("the exam does not say which eye was tested")
         if self.day is None:
             raise Misdated("the exam has no date")
-        # A day of grace, since the clinic may lie east of the gateway.
-        if not EARLIEST_EXAM <= self.day <= date.today() + timedelta(1):
+        if self.day < EARLIEST_EXAM or in_future(self.day):
             raise Misdated(f"the exam's date, {self.day}, is in the future or before {EARLIEST_EXAM.year}")
         pattern = self._pattern(self.eye)
-        grids = {layer: self._grid(layer, pattern, self.eye) for layer in Layer} if pattern else {}
-        if not self.values and not any(grids.values()):
+        sensitivity = pattern and self._grid(Layer.SENSITIVITY, pattern, self.eye)
+        deviation = pattern and self._grid(Layer.TOTAL_DEVIATION, pattern, self.eye)
+        if not (sensitivity or deviation or self.values):
             raise Unreadable("the exam holds no measurement")
         return Exam(
             self.eye,
@@ -128,8 +135,8 @@ class Findings(Struct, omit_defaults=True):
             self.time,
             self.values,
             pattern,
-            grids.get(Layer.SENSITIVITY),
-            grids.get(Layer.TOTAL_DEVIATION),
+            sensitivity,
+            deviation,
             self.strategy,
             self.device,
         )
@@ -153,8 +160,10 @@ class Findings(Struct, omit_defaults=True):
             if len(printout) != len(GRIDS[pattern]):
                 raise Unreadable(f"a {pattern} has {len(GRIDS[pattern])} points, not {len(printout)}")
             places, values = reading_order(pattern, eye) + places, printout + values
-        if values.count(None) == len(values):
+        if not values or (values[0] is None and values.count(None) == len(values)):
             return None
+        if arrange := _arrangement(places, pattern, eye):
+            return arrange((*values, None))
         grid: list[float | None] = [None] * len(GRIDS[pattern])
         for index, value in zip(_indices(places, pattern, eye), values, strict=True):
             if grid[index] is None:
@@ -198,14 +207,14 @@ class Findings(Struct, omit_defaults=True):
 
 def _checked(layer: Layer, values: Sequence[float | None]) -> Points:
     measure = SENSITIVITY if layer is Layer.SENSITIVITY else TOTAL_DEVIATION
-    low, high = measure.low, measure.high
+    low, high = measure.low, float(measure.high)  # floats compare fastest with floats
     # Devices write "not seen" as -1, -2 or "<0". A code such as -99 means something else.
     floor = -5.0 if layer is Layer.SENSITIVITY else low
     unusual = [value for value in values if value is not None and not 0.0 <= value <= high]
     for value in unusual:
         if not floor <= value <= high:
             raise Unreadable(f"{measure.label}: {value:g} dB is outside {low:g} to {high:g}")
-    if unusual and layer is Layer.SENSITIVITY:
+    if unusual and layer is Layer.SENSITIVITY and unusual.count(NOT_SEEN) < len(unusual):
         return tuple([NOT_SEEN if value is not None and value < 0 else value for value in values])
     return tuple(values)
 
@@ -228,6 +237,17 @@ def _indices(places: tuple[TestedPlace, ...], pattern: Pattern, eye: Eye) -> tup
             raise Misplaced(f"{x:g},{y:g} is not a point of the {pattern} pattern")
         indices.append(index)
     return tuple(indices)
+
+
+@lru_cache(maxsize=256)
+def _arrangement(
+    places: tuple[TestedPlace, ...], pattern: Pattern, eye: Eye
+) -> Callable[[Points], Points] | None:
+    """From values in the order of `places`, and then a None, to the grid. None if a place is there twice."""
+    sources = {index: source for source, index in enumerate(_indices(places, pattern, eye))}
+    if len(sources) < len(places):
+        return None
+    return itemgetter(*(sources.get(index, -1) for index in range(len(GRIDS[pattern]))))
 
 
 @lru_cache(maxsize=256)

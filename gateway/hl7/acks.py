@@ -4,10 +4,12 @@ import itertools
 import secrets
 import time
 from collections.abc import Sequence
+from functools import lru_cache
+from operator import itemgetter
 
 from gateway.hl7.errors import Error
 from gateway.hl7.framing import frame
-from gateway.hl7.message import Message, Segment
+from gateway.hl7.message import HEADER_FIELDS, Message, Segment
 from gateway.hl7.reader import Outcome
 from gateway.hl7.text import STANDARD, escape, recode
 from gateway.hl7.times import stamp_of_second
@@ -16,7 +18,8 @@ from gateway.messages import Problem
 APPLICATION = "ISOPTER"
 _CONDITIONS = ("AL", "NE", "ER", "SU")  # table 0155
 _OUTAGE = Problem("", "the message could not be stored; send it again", Error.APPLICATION_INTERNAL_ERROR)
-_NO_HEADER = Message([Segment(["MSH"])])
+_NO_HEADER = Message([Segment(["MSH", *[""] * HEADER_FIELDS])])
+_ECHOED = itemgetter(3, 4, 5, 6, 9, 11, 12, 18)
 _LONGEST_ECHO = 227  # an HD, the longest field that an ACK repeats
 # MSH-10 holds 20 characters before v2.7.
 _RUN, _SERIAL = secrets.token_hex(4), itertools.count(1)
@@ -65,9 +68,9 @@ def _conditions(outcome: Outcome) -> tuple[str, str]:
     if outcome.reading.type.startswith("ACK"):
         return "NE", "NE"
     fields = (outcome.message or _NO_HEADER).segments[0].fields
-    if len(fields) <= 15 or outcome.mapping.acknowledge.mode == "original":
+    if not (fields[15] or fields[16]) or outcome.mapping.acknowledge.mode == "original":
         return "NE", "AL"
-    commit, application = (said if said in _CONDITIONS else "" for said in [*fields[15:17], ""][:2])
+    commit, application = (said if said in _CONDITIONS else "" for said in fields[15:17])
     if not commit:
         return ("AL", "NE") if application == "NE" else ("NE", application or "AL")
     return commit, application or "NE"
@@ -81,22 +84,32 @@ def ack(message: Message | None, code: str, problems: Sequence[Problem] = ()) ->
     """In the message's own version, delimiters and character set."""
     message = message or _NO_HEADER
     header = message.segments[0]
-    fields = header.fields[:19]
-    if not "".join(fields).isprintable() or max(map(len, fields)) > _LONGEST_ECHO:
-        fields = [field if field.isprintable() and len(field) <= _LONGEST_ECHO else "" for field in fields]
-    fields += [""] * (19 - len(fields))
-    version = fields[12] if fields[12].startswith("2.") else "2.5.1"
-    event = (fields[9] + "^").split("^")[1]
-    structure = "^ACK" if version >= "2.3.1" else ""
-    text = (
-        f"MSH|^~\\&|{fields[5] or APPLICATION}|{fields[6]}|{fields[3]}|{fields[4]}"
-        f"|{stamp_of_second(int(time.time()))}||ACK^{event}{structure}|{_RUN}{next(_SERIAL)}"
-        f"|{fields[11] or 'P'}|{version}{fields[18] and '||||||' + fields[18]}\rMSA|{code}|{fields[10]}"
-    )
+    before, between, after, version = _template(_ECHOED(header.fields))
+    now, answered = stamp_of_second(int(time.time())), _echo(header.fields[10])
+    text = f"{before}{now}{between}{next(_SERIAL)}{after}{code}|{answered}"
     text += _errors(problems, version) if problems else "\r"
-    if len(message.delimiters) >= len(STANDARD) and not message.delimiters.startswith(STANDARD):
+    if not message.delimiters.startswith(STANDARD) and len(message.delimiters) >= len(STANDARD):
         text = recode(text, STANDARD, message.delimiters[: len(STANDARD)])
     return text.encode(header.codec, "replace")
+
+
+def _echo(field: str) -> str:
+    return field if field.isprintable() and len(field) <= _LONGEST_ECHO else ""
+
+
+@lru_cache(maxsize=256)
+def _template(fields: tuple[str, ...]) -> tuple[str, str, str, str]:
+    """An ACK's text before its time, before its serial number and before its code; and its version."""
+    sender, site, receiver, facility, kind, mode, version, charset = map(_echo, fields)
+    version = version if version.startswith("2.") else "2.5.1"
+    event = (kind + "^").split("^")[1]
+    structure = "^ACK" if version >= "2.3.1" else ""
+    return (
+        f"MSH|^~\\&|{receiver or APPLICATION}|{facility}|{sender}|{site}|",
+        f"||ACK^{event}{structure}|{_RUN}",
+        f"|{mode or 'P'}|{version}{charset and '||||||' + charset}\rMSA|",
+        version,
+    )
 
 
 def _errors(problems: Sequence[Problem], version: str) -> str:

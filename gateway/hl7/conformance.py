@@ -24,8 +24,8 @@ def violations(message: Message) -> list[str]:
     """Where a message departs from the standard of its own version. Isopter reads many that do."""
     segments = list(message.every_segment())
     lines = ["|".join(segment.fields) for segment in segments]
-    lines[0] = lines[0].replace("MSH|||", "MSH|", 1)
-    version = "".join(segments[0].fields[12:13]).partition("^")[0]
+    lines[0] = lines[0].replace("MSH|||", "MSH|", 1).rstrip("|")
+    version = segments[0].text(12)
     if version not in hl7apy.SUPPORTED_LIBRARIES:
         return [f"MSH^1^12: {version[:20]!r} is not a version that can be checked"]
     found = []

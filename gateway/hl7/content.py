@@ -3,9 +3,9 @@
 from datetime import UTC, datetime, tzinfo
 
 from gateway.facts import UNDATED, Demographics, Fact, Merge, Procedure, Report, Unread
-from gateway.hl7.errors import Error, Fault
-from gateway.hl7.message import Message, Segment
-from gateway.hl7.orders import Order, Orders, Skipped, order_key
+from gateway.hl7.errors import Error, Fault, Skipped
+from gateway.hl7.message import Message, Order, Segment
+from gateway.hl7.orders import Orders, order_key
 from gateway.hl7.patients import Patients, deceased, person_of, surgeries
 from gateway.hl7.times import moment_at
 from gateway.messages import Problem
@@ -51,15 +51,17 @@ def orders_in(segments: list[Segment]) -> list[Order]:
 class Content:
     """The facts of one message. A fault in one order or patient leaves the others standing."""
 
-    def __init__(self, message: Message, orders: Orders, patients: Patients, zone: tzinfo | None) -> None:
+    def __init__(
+        self, message: Message, orders: Orders, patients: Patients, zone: tzinfo | None, application: str
+    ) -> None:
         self.facts: list[Fact] = []
         self.problems: list[Problem] = []
         self.skipped = ""
         self._message, self._orders, self._patients, self._zone = message, orders, patients, zone
-        self._header = message.segments[0]
+        self._application, header = application, message.segments[0]
         self._at: datetime = UNDATED
         try:
-            day, time = moment_at(self._header, 7, None)
+            day, time = moment_at(header, 7, None)
         except Fault as fault:
             message.fault = message.fault or fault
             return
@@ -67,7 +69,7 @@ class Content:
             self._at, self._zone = time, zone or time.tzinfo
         elif day:
             midnight = datetime(day.year, day.month, day.day, tzinfo=UTC)
-            self._at = moment_at(self._header, 7, zone or UTC)[1] or midnight
+            self._at = moment_at(header, 7, zone or UTC)[1] or midnight
 
     def read(self, kind: str, event: str) -> None:
         for pid, segments in by_patient(self._message):
@@ -85,11 +87,6 @@ class Content:
         if kind == "ADT" and event in _MERGES and not any(s.name == "PID" for s in self._message.segments):
             self.problems.append(Problem("PID^1", "the merge has no PID", Error.SEGMENT_SEQUENCE_ERROR))
 
-    def distrust(self, fault: Fault) -> None:
-        """Keep nothing of the message but whose exams are waiting."""
-        self.facts = unread(self.facts)
-        self.problems.insert(0, fault.problem)
-
     def _event(self) -> str:
         return next((segment.text(1) for segment in self._message.segments if segment.name == "EVN"), "")
 
@@ -104,7 +101,7 @@ class Content:
             fault = cause
         if pid is None:
             raise Fault("PID^1", "no PID comes before the eye exam", Error.SEGMENT_SEQUENCE_ERROR)
-        patient, key = self._patients.identify(pid), order_key(order, self._header.text(3))
+        patient, key = self._patients.identify(pid), order_key(order, self._application)
         try:
             if fault:
                 raise fault
@@ -149,7 +146,7 @@ class Content:
     def _procedure(self, pid: Segment, pr1: Segment) -> None:
         for surgery in surgeries(pr1, self._zone):
             patient = self._patients.identify(pid)
-            key = f"{self._header.text(3)}|{pr1.text(19) or surgery.day}"
+            key = f"{self._application}|{pr1.text(19) or surgery.day}"
             deleted = pr1.text(20) == "D"
             self.facts.append(
                 Procedure(patient=patient, at=self._at, key=key, surgery=surgery, withdrawn=deleted)

@@ -16,9 +16,11 @@ from gateway import words
 from gateway.findings import Layer, Unreadable
 from gateway.hl7 import hints
 from gateway.hl7.content import by_patient, orders_in
-from gateway.hl7.mapping import Mapping, Sender, place
-from gateway.hl7.message import Message, Observations, component
-from gateway.hl7.orders import USUAL_SITES, Order, Orders, Skipped
+from gateway.hl7.errors import Skipped
+from gateway.hl7.mapping import LAYERS, Mapping, Sender, place
+from gateway.hl7.message import Message, Observations, Order, component
+from gateway.hl7.orders import Orders
+from gateway.hl7.plans import USUAL_SITES
 from gateway.hl7.vocabulary import Coded, Vocabulary
 from ml.clinical.exams import MEASURES
 from ml.clinical.grids import GRIDS
@@ -81,7 +83,7 @@ def draft(messages: Iterable[Message]) -> str:
         *_section("codes", (_code(code, samples[code], meanings[code]) for code in samples)),
         *_section("words", _words(samples, meanings)),
     ]
-    points = [sample for code in samples if meanings[code] in tuple(Layer) for sample in samples[code]]
+    points = [sample for code in samples if meanings[code] in LAYERS for sample in samples[code]]
     return "\n".join([*lines, *(_points(lines, orders) if points else [])]) + "\n"
 
 
@@ -138,7 +140,7 @@ def _meaning(code: str, samples: list[_Sample]) -> str | None:
         return "ignore"
     if grid and hint is None:
         return Layer.SENSITIVITY
-    return hint if grid == (hint in tuple(Layer)) else None
+    return hint if grid == (hint in LAYERS) else None
 
 
 def _code(code: str, samples: list[_Sample], meaning: str | None) -> str:
@@ -148,7 +150,7 @@ def _code(code: str, samples: list[_Sample], meaning: str | None) -> str:
     if meaning is None:
         return f"# {_quoted(code)}: ?  # {about}; not read unless you name it"
     entry = {"is": meaning}
-    if meaning in (*MEASURES, *Layer) and len(sides := words.eyes(code.replace("{", " "))) == 1:
+    if meaning in (*MEASURES, *LAYERS) and len(sides := words.eyes(code.replace("{", " "))) == 1:
         entry["eye"] = sides[0]
     if "defect" in name.lower() and meaning in ("md", Layer.TOTAL_DEVIATION):
         entry["scale"] = "-1"
@@ -198,8 +200,10 @@ def _patient(messages: list[Message]) -> Iterator[str]:
         yield "# patient: {authority: HOSPITAL}  # CHECK: PID-3 names no authority; who issues these numbers?"
     elif len(named) > 1:
         choice = f"# CHECK: which of {_remark(', '.join(named))} do other senders use?"
-        known = len(medical) == 1
-        yield f"{'# ' * (not known)}patient: {{authority: {_quoted(medical.pop()) if known else '?'}}}  {choice}"
+        if len(medical) == 1:
+            yield f"patient: {{authority: {_quoted(medical.pop())}}}  {choice}"
+        else:
+            yield f"# patient: {{authority: ?}}  {choice}"
 
 
 def _eye(orders: list[Order], stated: list[list[_Sample]]) -> Iterator[str]:

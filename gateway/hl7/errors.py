@@ -32,3 +32,15 @@ class Fault(Unreadable):
     @property
     def problem(self) -> Problem:
         return Problem(self.where, str(self)[:500], self.code)
+
+
+class Misfit(Unreadable):
+    """An Unreadable at one OBX of an order, counted from 0."""
+
+    def __init__(self, index: int, field: int, cause: object, code: Error = Error.DATA_TYPE_ERROR) -> None:
+        super().__init__(str(cause))
+        self.index, self.field, self.code = index, field, code
+
+
+class Skipped(Exception):
+    """An order is none of Isopter's business. The message says why."""

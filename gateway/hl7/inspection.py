@@ -10,9 +10,10 @@ from gateway.findings import Unreadable
 from gateway.hl7 import acks
 from gateway.hl7.conformance import field_name
 from gateway.hl7.content import RESULTS, by_patient, orders_in
+from gateway.hl7.errors import Skipped
 from gateway.hl7.layout import Row
-from gateway.hl7.message import Message, Observations, Segment
-from gateway.hl7.orders import Order, Skipped, order_key
+from gateway.hl7.message import Message, Observations, Order, Segment
+from gateway.hl7.orders import order_key
 from gateway.hl7.reader import Dialect, Outcome, Reader
 from gateway.hl7.text import decode
 from ml.clinical.exams import MEASURES

@@ -20,7 +20,8 @@ from ml.errors import IsopterError
 
 IGNORE = "ignore"
 WORDED = ("eye", "pattern", "strategy", "device")
-MEANINGS = (*MEASURES, *map(str, Layer), *WORDED, IGNORE)
+LAYERS = tuple(map(str, Layer))
+MEANINGS = (*MEASURES, *LAYERS, *WORDED, IGNORE)
 WORDS = (*map(str, (*Eye, *Pattern, *Strategy)), IGNORE)
 _PLACE = re.compile(r"\(?\s*([+-]?[0-9]{1,2}(?:\.[0-9]+)?)\s*[,;]\s*([+-]?[0-9]{1,2}(?:\.[0-9]+)?)\s*\)?")
 _LOCATION = re.compile(r"([A-Z][A-Z0-9]{2})-([1-9][0-9]?)(?:\.([1-9][0-9]?))?")
@@ -94,7 +95,7 @@ class Meaning(_Shorthand):
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
-        if self.place and self.name not in tuple(Layer):
+        if self.place and self.name not in LAYERS:
             raise ValueError("only a point of a field has a place")
         if not self.scale:
             raise ValueError("a scale of 0 would erase every value")
@@ -188,7 +189,7 @@ class Mapping(_Strict):
             blanks = sorted(re.findall(r"\{(.*?)\}", code))
             if blanks not in ([], ["n"], ["x", "y"]):
                 raise ValueError(f"{code}: a code may hold {{n}}, or {{x}} and {{y}}")
-            if blanks and meaning.name not in (*Layer, IGNORE):
+            if blanks and meaning.name not in (*LAYERS, IGNORE):
                 raise ValueError(f"{code}: only the points of a field can share one entry")
         return codes
 

@@ -1,7 +1,7 @@
 """The tokenizer. It splits no further than it is asked to, and reads runs of OBX segments by column."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from msgspec import Struct
@@ -12,6 +12,7 @@ from gateway.hl7.text import STANDARD, decode, recode, unescape
 MAX_SEGMENTS = 100_000
 MAX_DELIMITERS = 2_000_000  # field separators, escapes and line ends
 MAX_FIELD = 4096  # of a field that is read; documents and notes are not
+HEADER_FIELDS = 19  # MSH is padded to these, its name included
 LARGE = 64 * 1024
 
 _NEXT_SEGMENT = re.compile(r"\r(?!OBX\|)(?=[A-Z][A-Z0-9]{2}(?:[|\r]|\Z))")
@@ -37,9 +38,7 @@ class Segment(Struct):
         return f"{self.fields[0]}^{self.occurrence}^{field}"
 
     def raw(self, field: int) -> str:
-        if field >= len(self.fields):
-            return ""
-        raw = self.fields[field]
+        raw = self.fields[field] if field < len(self.fields) else ""
         if len(raw) > MAX_FIELD:
             raise Fault(self.where(field), f"the field is over {MAX_FIELD} characters", Error.VALUE_TOO_LONG)
         return raw
@@ -47,12 +46,30 @@ class Segment(Struct):
     def text(self, field: int, number: int = 1) -> str:
         """One component of a field's first repetition."""
         raw = self.raw(field)
-        return raw and component(raw, number, self.codec)
+        return raw if number == 1 and raw.isalnum() else raw and component(raw, number, self.codec)
+
+    def pair(self, field: int) -> tuple[str, str]:
+        """The first two components."""
+        raw = self.raw(field)
+        first, _, second = raw.partition("^")
+        if (first + second).isalnum():
+            return first, second
+        return component(raw, 1, self.codec), component(raw, 2, self.codec)
+
+
+class Order(Struct):
+    obr: Segment
+    orc: Segment | None
+    segments: list[Segment]  # the OBR, and all that follows it up to the next
+
+    def named(self, name: str) -> list[Segment]:
+        # An ORC among the segments belongs to the next order.
+        if name == "ORC":
+            return [self.orc] if self.orc else []
+        return [segment for segment in self.segments if segment.name == name]
 
 
 def component(raw: str, number: int = 1, codec: str = "utf-8") -> str:
-    if raw.isalnum():
-        return raw if number == 1 else ""
     parts = raw.partition("~")[0].split("^", number)
     if len(parts) < number:
         return ""
@@ -65,7 +82,6 @@ class Observations:
 
     def __init__(self, segments: list[Segment]) -> None:
         self.first = segments[0].first_obx
-        self.codec = segments[0].codec
         run = "".join([segment.run for segment in segments])
         self.size = len(run)
         marked = run.replace("\rOBX|", "|\r|")
@@ -80,15 +96,19 @@ class Observations:
     def cell(self, index: int, field: int) -> str:
         return self._cells[1 + index * self._width + field] if field < self._width else ""
 
-    def column(self, field: int) -> tuple[str, ...]:
+    def column(self, field: int) -> list[str]:
         """That field of every OBX, or nothing if none has it."""
-        return tuple(self._cells[1 + field :: self._width]) if field < self._width else ()
+        return self.columns([field])[0]
+
+    def columns(self, fields: Iterable[int]) -> list[list[str]]:
+        return [self._cells[1 + field :: self._width] if field < self._width else [] for field in fields]
 
 
 class Message(Struct):
     segments: list[Segment]  # all but OBX, starting with MSH
     delimiters: str = STANDARD  # as sent; the segments are in the standard ones
     fault: Fault | None = None  # why its text cannot be trusted
+    batch: bool = False  # more messages follow the first
 
     def every_segment(self) -> Iterator[Segment]:
         for segment in self.segments:
@@ -132,8 +152,12 @@ def parse(body: bytes, codec: str | None = None) -> Message:
         fields = head.split("|")
         seen[fields[0]] = occurrence = seen.get(fields[0], 0) + 1
         segments.append(Segment(fields, occurrence, codec, previous, observations))
-    segments[0].fields.insert(1, "|")
-    return Message(segments, delimiters, fault)
+    header = segments[0].fields
+    header.insert(1, "|")
+    if len(blocks[0]) - len(segments[0].run) > MAX_FIELD:
+        raise Fault("MSH^1", f"the header is over {MAX_FIELD} characters", Error.VALUE_TOO_LONG)
+    header += [""] * (HEADER_FIELDS - len(header))
+    return Message(segments, delimiters, fault, seen["MSH"] > 1)
 
 
 def _delimiters(text: str) -> str:

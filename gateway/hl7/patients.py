@@ -1,9 +1,12 @@
 """PID, MRG and PR1: who a message is about, and what it says of them besides exams."""
 
 from datetime import date, tzinfo
-from typing import NamedTuple
+from functools import lru_cache
+
+from msgspec import Struct
 
 from gateway import words
+from gateway.findings import in_future
 from gateway.hl7.errors import Error, Fault
 from gateway.hl7.mapping import PatientRule
 from gateway.hl7.message import Segment
@@ -20,7 +23,7 @@ _NOT_PATIENT_NUMBERS = ("AN", "VN", "SS", "DL", "PPN")
 _DEATH = {"Y": True, "N": False}
 
 
-class _Identifier(NamedTuple):
+class _Identifier(Struct, frozen=True):
     number: str
     authority: str  # empty where none is named
     type: str
@@ -32,6 +35,7 @@ class Patients:
     def __init__(self, rule: PatientRule, settings: Settings, facility: str) -> None:
         self._rule = rule
         self._authorities = Authorities(settings)
+        self._authority = lru_cache(maxsize=64)(self._name_authority)
         self._known = {self._authorities.name(name) for name in settings.authorities}
         self._counts = rule.authority and self._authorities.name(rule.authority)
         # Two sites that name no authority may well issue the same numbers, so each is its own unless told.
@@ -66,7 +70,7 @@ class Patients:
             ]
         if not pairs:
             into, old_ones = self.identify(pid), self._candidates(mrg, field)
-            named = [old._replace(authority=old.authority or into.authority) for old in old_ones]
+            named = [_Identifier(old.number, old.authority or into.authority, old.type) for old in old_ones]
             old = self._only(mrg, field, named)
             return [(old, into)] if old != into else []
         return [(self._patient(old), self._patient(new)) for old, new in pairs if old.number != new.number]
@@ -74,7 +78,7 @@ class Patients:
     def _identifiers(self, segment: Segment, field: int) -> list[_Identifier]:
         found = []
         for repetition in segment.raw(field).split("~"):
-            number, _, _, authority, kind, *_ = (repetition + "^^^^").split("^", 5)
+            number, _, _, authority, kind, _ = (repetition + "^^^^").split("^", 5)
             number, kind = unescape(number.strip(), segment.codec), kind.strip().upper()
             if number in ("", '""') or (kind in _NOT_PATIENT_NUMBERS and kind != self._rule.type):
                 continue
@@ -85,7 +89,7 @@ class Patients:
                 found.append(identifier)
         return found
 
-    def _authority(self, raw: str, codec: str) -> str:
+    def _name_authority(self, raw: str, codec: str) -> str:
         """By its name, or by its universal id where that is the one in the settings or the only one."""
         if "&" not in raw:
             return self._authorities.name(unescape(raw.strip(), codec))
@@ -140,10 +144,17 @@ def person_of(pid: Segment) -> Person:
             [*pid.fields[:7], born + ("0701" if len(born) == 4 else "15"), *pid.fields[8:]], pid.occurrence
         )
     birth_date, _ = moment_at(pid, 7, None)
-    if birth_date and (birth_date < _EARLIEST_BIRTH or birth_date.year > date.today().year):
+    if birth_date and (birth_date < _EARLIEST_BIRTH or in_future(birth_date)):
         raise Fault(pid.where(7), f"{birth_date} is not a possible date of birth")
-    family, given = pid.text(5)[:200] or None, pid.text(5, 2)[:200] or None
-    return Person(family, given, birth_date, estimated, words.sex(pid.text(8)), deceased(pid))
+    family, given = pid.pair(5)
+    return Person(
+        family[:200] or None,
+        given[:200] or None,
+        birth_date,
+        estimated,
+        words.sex(pid.text(8)),
+        deceased(pid),
+    )
 
 
 def surgeries(pr1: Segment, zone: tzinfo | None) -> list[Surgery]:
@@ -155,7 +166,7 @@ def surgeries(pr1: Segment, zone: tzinfo | None) -> list[Surgery]:
     day, _ = moment_at(pr1, 5, zone)
     if day is None:
         raise Fault(pr1.where(5), "the eye operation has no date", Error.REQUIRED_FIELD_MISSING)
-    if day > date.today():
+    if in_future(day):
         return []  # only planned
     modifiers = [modifier.partition("^")[0] for modifier in pr1.raw(16).split("~")]
     modified = {eye for code in modifiers for eye in (tuple(Eye) if code == "50" else words.eyes(code))}

@@ -1,6 +1,9 @@
 """From the bytes of a message to facts about patients."""
 
+from contextlib import suppress
+from datetime import tzinfo
 from functools import lru_cache
+from operator import itemgetter
 from typing import NamedTuple
 
 import structlog
@@ -12,7 +15,7 @@ from gateway.hl7.content import Content, unread
 from gateway.hl7.errors import Error, Fault
 from gateway.hl7.framing import END, START, unframe
 from gateway.hl7.mapping import Mapping, Sender
-from gateway.hl7.message import Message, parse
+from gateway.hl7.message import Message, component, parse
 from gateway.hl7.orders import Orders
 from gateway.hl7.patients import Patients
 from gateway.hl7.senders import Hl7Settings, load_mappings, matches
@@ -22,17 +25,26 @@ from gateway.settings import Settings
 log = structlog.get_logger()
 
 _MOST_PROBLEMS = 20
+_DIALECT_FIELDS = itemgetter(3, 4, 9, 11, 12)
 _OWN_LAYOUT = Mapping(sender=Sender())
 
 
 class Dialect(NamedTuple):
-    """How one sender is read."""
+    """How the messages with one sender, type, processing id and version are read."""
 
     name: str  # of its mapping file
     mapping: Mapping
     orders: Orders
     patients: Patients
-    admitted: bool
+    zone: tzinfo | None
+    application: str
+    sender: str
+    kind: str
+    event: str
+    # Why such a message is refused whatever it holds; and why, if it holds anything that Isopter keeps.
+    barred: Problem | None
+    unsupported: Problem | None
+    rehearsal: bool  # it says that it is not production data
 
 
 class Outcome(Struct):
@@ -50,12 +62,42 @@ class Reader:
         self.options = options or Hl7Settings()
         named = [(path.name, found) for path, found in load_mappings(settings.mappings_dir).items()]
         self._mappings = [(name, found, Orders(found)) for name, found in (*named, ("", _OWN_LAYOUT))]
-        self._known_dialect = lru_cache(maxsize=256)(self._dialect)
+        self._kept_dialect = lru_cache(maxsize=256)(self._dialect)
 
-    def _dialect(self, application: str, facility: str) -> Dialect:
-        name, mapping, reader = next(m for m in self._mappings if matches(m[1].sender, application, facility))
-        identities = Patients(mapping.patient, self._settings, facility)
-        return Dialect(name, mapping, reader, identities, self.options.admits(application, facility))
+    def dialect_of(self, message: Message) -> Dialect:
+        header = message.segments[0]
+        return self._kept_dialect(_DIALECT_FIELDS(header.fields), header.codec)
+
+    def _dialect(self, fields: tuple[str, ...], codec: str) -> Dialect:
+        application, facility = (component(raw, 1, codec) or component(raw, 2, codec) for raw in fields[:2])
+        kind, mode, version = (component(raw).upper()[:20] for raw in fields[2:])
+        name, mapping, orders = next(m for m in self._mappings if matches(m[1].sender, application, facility))
+        barred = unsupported = None
+        if not self.options.admits(application, facility):
+            barred = Problem("MSH^1^3", "this sender is not allowed", Error.UNKNOWN_KEY_IDENTIFIER)
+        elif not kind:
+            barred = Problem("MSH^1^9", "the message has no type", Error.UNSUPPORTED_MESSAGE_TYPE)
+        modes = sorted(mapping.processing_ids or self.options.hl7_processing_ids)
+        if mode not in modes:
+            cause = f"the processing id is {mode or 'missing'}, and only {' or '.join(modes)} is taken"
+            unsupported = Problem("MSH^1^11", cause, Error.UNSUPPORTED_PROCESSING_ID)
+        elif not version.startswith("2."):
+            cause = f"the version is {version or 'missing'}, not 2.x"
+            unsupported = Problem("MSH^1^12", cause, Error.UNSUPPORTED_VERSION_ID)
+        return Dialect(
+            name,
+            mapping,
+            orders,
+            Patients(mapping.patient, self._settings, facility),
+            mapping.timezone or self._settings.timezone,
+            application,
+            f"{application}|{facility}".strip("|"),
+            kind,
+            component(fields[2], 2).upper()[:20],
+            barred,
+            unsupported,
+            rehearsal=bool(mode) and mode not in modes,
+        )
 
     def read(self, body: bytes) -> Reading:
         return self.outcome(body).reading
@@ -78,86 +120,57 @@ class Reader:
     def _frame(self, outcome: Outcome, body: bytes) -> None:
         if not body.startswith(b"MSH"):
             body = unframe(body).lstrip(b"\r\n\t ")
-        broken = None
         if body.startswith(START):
-            broken = f"the message was cut off, or is over {self._settings.max_message_bytes:,} bytes"
+            cause = f"the message was cut off, or is over {self._settings.max_message_bytes:,} bytes"
+            self._broken(outcome, body[1:], cause)
         elif body.endswith(END):
-            broken = "the message came without the start byte of an MLLP frame, 0x0B"
-        if broken:
-            body, outcome.rejection = (
-                body.removeprefix(START),
-                Problem("", broken, Error.SEGMENT_SEQUENCE_ERROR),
-            )
-            outcome.reading.problems.append(outcome.rejection)
-            self._message(outcome, *self._parse(body.removesuffix(END)))
-            # What is left shows whose exam is missing, and no more.
-            outcome.reading.facts = unread(outcome.reading.facts)
-            del outcome.reading.problems[1:]
-            return
-        if not body.startswith((b"FHS", b"BHS")):
-            message, dialect = self._parse(body)
-            if not any(segment.fields[0] == "MSH" for segment in message.segments[1:]):
-                self._message(outcome, message, dialect)
-                return
+            self._broken(outcome, body[:-2], "the message came without the start byte of an MLLP frame, 0x0B")
+        elif body.startswith((b"FHS", b"BHS")) or (message := parse(body)).batch:
+            self._batch(outcome, body)
+        else:
+            self._message(outcome, body, message)
+
+    def _broken(self, outcome: Outcome, rest: bytes, cause: str) -> None:
+        """What is left shows whose exam is missing, and no more."""
+        with suppress(Fault):
+            self._message(outcome, rest, parse(rest))
+        outcome.rejection = Problem("", cause, Error.SEGMENT_SEQUENCE_ERROR)
+        outcome.reading.problems = [outcome.rejection]
+        outcome.reading.facts = unread(outcome.reading.facts)
+
+    def _batch(self, outcome: Outcome, body: bytes) -> None:
+        """Several messages in one frame are stored and answered as one, under the first one's header."""
         try:
             for each in files.messages([body], len(body)):
-                self._message(outcome, *self._parse(each))
+                self._message(outcome, each, parse(each))
         except Unreadable as cause:
             raise cause if isinstance(cause, Fault) else Fault("BTS^1^1", cause) from None
 
-    def dialect_of(self, message: Message) -> Dialect:
-        header = message.segments[0]
-        return self._known_dialect(header.text(3) or header.text(3, 2), header.text(4) or header.text(4, 2))
-
-    def _parse(self, body: bytes) -> tuple[Message, Dialect]:
-        message = parse(body)
-        dialect = self.dialect_of(message)
-        return (parse(body, dialect.mapping.charset) if dialect.mapping.charset else message), dialect
-
-    def _message(self, outcome: Outcome, message: Message, dialect: Dialect) -> None:
-        header, reading = message.segments[0], outcome.reading
-        kind, event = header.text(9).upper(), header.text(9, 2).upper()
+    def _message(self, outcome: Outcome, body: bytes, message: Message) -> None:
+        dialect, reading = self.dialect_of(message), outcome.reading
+        if dialect.mapping.charset:
+            message = parse(body, dialect.mapping.charset)
         if outcome.message is None:
             outcome.message, outcome.mapping = message, dialect.mapping
-            reading.sender = f"{header.text(3)}|{header.text(4)}".strip("|")
-            reading.control_id, reading.type = header.text(10), f"{kind}^{event}" if event else kind
-        if not dialect.admitted:
-            raise _rejection(outcome, "MSH^1^3", "this sender is not allowed", Error.UNKNOWN_KEY_IDENTIFIER)
-        if not kind:
-            raise _rejection(outcome, "MSH^1^9", "the message has no type", Error.UNSUPPORTED_MESSAGE_TYPE)
-        if message.fault and message.fault.code is Error.VALUE_TOO_LONG:
-            raise _rejection(outcome, "", str(message.fault), message.fault.code)
-
-        content = Content(
-            message, dialect.orders, dialect.patients, dialect.mapping.timezone or self._settings.timezone
-        )
-        content.read(kind, event)
-        if not (content.facts or content.problems):
-            reading.skipped = content.skipped or f"{kind[:20]} messages hold no eye exams"
+            reading.sender, reading.control_id = dialect.sender, message.segments[0].text(10)
+            reading.type = f"{dialect.kind}^{dialect.event}" if dialect.event else dialect.kind
+        too_large = message.fault and message.fault.code is Error.VALUE_TOO_LONG and message.fault.problem
+        if dialect.barred:
+            outcome.rejection = dialect.barred
+            reading.problems.append(dialect.barred)
             return
-        mode, modes = (
-            header.text(11).upper(),
-            dialect.mapping.processing_ids or self.options.hl7_processing_ids,
-        )
-        if mode not in modes:
-            taken = " or ".join(sorted(modes))
-            cause = f"the processing id is {mode[:20] or 'missing'}, and only {taken} is taken"
-            if not mode:
-                raise _rejection(outcome, "MSH^1^11", cause, Error.UNSUPPORTED_PROCESSING_ID)
-            reading.skipped = cause
-            if unread(content.facts):
-                outcome.rejection = Problem("MSH^1^11", cause, Error.UNSUPPORTED_PROCESSING_ID)
-            return
-        if not header.text(12).startswith("2."):
-            cause = f"the version is {header.text(12)[:20] or 'missing'}, not 2.x"
-            content.distrust(_rejection(outcome, "MSH^1^12", cause, Error.UNSUPPORTED_VERSION_ID))
-        if message.fault:
-            content.distrust(message.fault)
-        reading.facts += content.facts
-        reading.problems += content.problems
-
-
-def _rejection(outcome: Outcome, where: str, cause: str, code: Error) -> Fault:
-    fault = Fault(where, cause, code)
-    outcome.rejection = outcome.rejection or fault.problem
-    return fault
+        content = Content(message, dialect.orders, dialect.patients, dialect.zone, dialect.application)
+        content.read(dialect.kind, dialect.event)
+        if not (content.facts or content.problems or too_large):
+            reading.skipped = content.skipped or f"{dialect.kind} messages hold no eye exams"
+        elif dialect.rehearsal and dialect.unsupported:
+            reading.skipped = dialect.unsupported.cause
+            # Only the sender of an eye exam needs telling: the rest of a test feed is none of our business.
+            outcome.rejection = outcome.rejection or (dialect.unsupported if unread(content.facts) else None)
+        elif doubt := dialect.unsupported or (message.fault and message.fault.problem):
+            outcome.rejection = outcome.rejection or dialect.unsupported or too_large or None
+            reading.facts += unread(content.facts)
+            reading.problems.append(doubt)
+        else:
+            reading.facts += content.facts
+            reading.problems += content.problems

@@ -7,21 +7,19 @@ from functools import lru_cache
 from gateway.hl7.errors import Fault
 from gateway.hl7.message import Segment
 
-_STAMP = re.compile(r"([0-9]{8})((?:[0-9]{2}){1,2}|[0-9]{6}(?:\.[0-9]{1,9})?)?([+-][01][0-9][0-5][0-9])?")
+_STAMP = re.compile(r"[0-9]{8}(?:[0-9]{6}(?:\.[0-9]{1,9})?|[0-9]{4}|[0-9]{2})?(?:[+-][01][0-9][0-5][0-9])?")
 
 
 def moment(text: str, zone: tzinfo | None) -> tuple[date, datetime | None]:
     """The day as written, and the time if it has both an hour and an offset. Raises ValueError."""
-    stamp = _STAMP.fullmatch(text)
-    if stamp is None:
+    if not _STAMP.fullmatch(text):
         raise ValueError
-    day, clock, offset = stamp.groups()
-    if not clock:
-        return date.fromisoformat(day), None
-    time = datetime.fromisoformat(f"{day}T{text[8:]}")
+    if not text[8:9].isdecimal():
+        return date.fromisoformat(text[:8]), None
+    time = datetime.fromisoformat(f"{text[:8]}T{text[8:]}")
     if not 1 < time.year < 9999:
         return time.date(), None  # placeholders, which overflow when they are compared
-    if offset:
+    if time.tzinfo:
         return time.date(), time
     if zone is None:
         return time.date(), None

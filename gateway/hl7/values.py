@@ -6,11 +6,12 @@ from functools import lru_cache
 
 from gateway import units
 from gateway.findings import Findings, Layer, TestedPlace, Unreadable, as_tested
-from gateway.hl7.layout import DELETING, Misfit, Part, Row, Series
-from gateway.hl7.mapping import PointRule, Study
+from gateway.hl7.errors import Misfit
+from gateway.hl7.layout import CONFIRMING, Row
+from gateway.hl7.mapping import PointRule
 from gateway.hl7.message import MAX_FIELD, component
+from gateway.hl7.parts import Part, Series
 from gateway.hl7.text import unescape
-from gateway.hl7.vocabulary import Vocabulary
 from ml.clinical.exams import NOT_SEEN, Eye
 from ml.clinical.grids import BLIND_SPOT, GRIDS, Pattern
 
@@ -42,43 +43,25 @@ def scalar(raw: str) -> str:
 
 
 class Values:
-    def __init__(self, rule: PointRule, vocabulary: Vocabulary) -> None:
+    def __init__(self, rule: PointRule) -> None:
         self._rule = rule
         # Perimeters report a few thousand values in all. Nothing long is kept, since it raises.
         self._point = lru_cache(maxsize=16_384)(self._read_point)
         self._places = lru_cache(maxsize=64)(self._as_tested)
-        self._choices = {
-            "pattern": lru_cache(maxsize=64)(vocabulary.pattern),
-            "strategy": lru_cache(maxsize=64)(vocabulary.strategy),
-        }
+        self._turned = rule.orientation != "as-tested" or rule.y != "up"
 
-    def fill(self, findings: Findings, part: Part, values: tuple[str, ...], study: Study | None) -> None:
+    def fill(self, findings: Findings, part: Part, values: list[str]) -> None:
         if part.gone:
-            gone = {row.index for row in part.gone}
-            values = tuple(ERASE if index in gone else value for index, value in enumerate(values))
+            values = [ERASE if index in part.gone else value for index, value in enumerate(values)]
         try:
-            for row in part.worded:
-                self._word(findings, row.meaning.name, values[row.index][:MAX_FIELD])
-            # What was ordered counts only where neither an OBX nor the points' own places say what was done.
-            if study and not findings.pattern and not any(series.places for series in part.series):
-                findings.pattern = study.pattern
             for row in part.measures:
                 _measure(findings, row, values[row.index])
             for row in part.lists:
-                if row.status not in DELETING:
-                    self._list(findings, row, values[row.index])
+                self._list(findings, row, values[row.index])
         except Unreadable as cause:
             raise Misfit(row.index, 6 if isinstance(cause, units.WrongUnit) else 5, cause) from None
         for series in part.series:
             self._series(findings, series, values)
-
-    def _word(self, findings: Findings, name: str, raw: str) -> None:
-        if name == "device":
-            findings.device = (component(raw, 2) or component(raw))[:200] or findings.device
-        elif choice := self._choices[name](raw):
-            if getattr(findings, name) not in (None, choice):
-                raise Unreadable(f"the exam names two test {name} values")
-            setattr(findings, name, choice)
 
     def _read_point(self, raw: str) -> float | None:
         text = scalar(raw).strip()
@@ -100,7 +83,7 @@ class Values:
     def _unseen(self, raw: str) -> bool:
         return raw.strip() in self._rule.not_seen or "-" not in raw
 
-    def _series(self, findings: Findings, series: Series, values: tuple[str, ...]) -> None:
+    def _series(self, findings: Findings, series: Series, values: list[str]) -> None:
         rows, texts = series.rows, series.pick(values)
         try:
             if series.places:
@@ -109,7 +92,7 @@ class Values:
                 places = self._numbered(findings, [row.number or 0 for row in rows])
         except Unreadable as cause:
             raise Misfit(rows[0].index, 4, cause) from None
-        if rows[0].status in ("U", "V") and not any(texts):
+        if rows[0].status in CONFIRMING and not any(texts):
             return
         try:
             findings.add_points(series.layer, places, self._points(texts, series.layer, series.scale))
@@ -122,10 +105,6 @@ class Values:
                 except Unreadable as cause:
                     raise Misfit(row.index, 5, cause) from None
             raise
-
-    @property
-    def _turned(self) -> bool:
-        return self._rule.orientation != "as-tested" or self._rule.y != "up"
 
     def _as_tested(self, places: tuple[TestedPlace, ...], eye: Eye | None) -> tuple[TestedPlace, ...]:
         if eye is None:

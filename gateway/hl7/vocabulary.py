@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from gateway import codes, units, words
@@ -61,16 +62,33 @@ class Term(NamedTuple):
     number: int | None = None
 
 
+class Entry(NamedTuple):
+    """What is known of an OBX-3: its term, or else what its name hints at."""
+
+    coded: Coded
+    term: Term | None
+    hint: str | None = None
+    telling: bool = False  # the name alone shows an eye exam
+
+
 class Vocabulary:
     def __init__(self, mapping: Mapping) -> None:
         self._studies = {code.upper(): study for code, study in mapping.studies.items()}
         self._codes = {code.upper(): meaning for code, meaning in mapping.codes.items()}
         self._words = {word.upper(): meaning for word, meaning in mapping.words.items()}
+        self.entry = lru_cache(maxsize=4096)(self._entry)
+        self.eyes = lru_cache(maxsize=1024)(self._eyes)
         self._templates = [
             (re.compile(re.sub(r"\\\{(.)\\\}", lambda m: _BLANKS[m[1]], re.escape(code)), re.I), meaning)
             for code, meaning in mapping.codes.items()
             if "{" in code
         ]
+
+    def _entry(self, raw: str) -> Entry:
+        coded = Coded.of(raw)
+        if (term := self.term(coded)) or not coded.texts:
+            return Entry(coded, term)
+        return Entry(coded, None, *hints.meaning(coded.texts[0], " ".join(coded.names)))
 
     def term(self, coded: Coded) -> Term | None:
         for key in _keys(coded):
@@ -100,7 +118,7 @@ class Vocabulary:
         pattern, strategy = study.pattern or words.pattern(name), study.strategy or words.strategy(name)
         return study.model_copy(update={"pattern": pattern, "strategy": strategy})
 
-    def eyes(self, raw: str, mapped: bool = True) -> tuple[Eye, ...]:
+    def _eyes(self, raw: str, mapped: bool = True) -> tuple[Eye, ...]:
         """The eyes that a value names. `mapped` is for a field in which the mapping's words mean eyes."""
         coded = Coded.of(raw)
         if mapped and (word := self._word(coded)) in tuple(Eye):
