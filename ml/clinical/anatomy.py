@@ -40,16 +40,16 @@ def disc_angle(x: ArrayLike, y: ArrayLike) -> Floats:
     return angle
 
 
-def sector_at(x: ArrayLike, y: ArrayLike) -> NDArray[np.intp]:
-    """The index into SECTORS of the disc sector that serves each place."""
-    sector: NDArray[np.intp] = np.digitize(disc_angle(x, y), _SECTOR_EDGES) % len(SECTORS)
+def sector_of(angle: ArrayLike) -> NDArray[np.intp]:
+    """The index into SECTORS of each angle round the disc."""
+    sector: NDArray[np.intp] = np.digitize(np.asarray(angle, float), _SECTOR_EDGES) % len(SECTORS)
     return sector
 
 
 @cache
 def sectors(pattern: Pattern) -> NDArray[np.intp]:
     """The index into SECTORS of each point of a pattern, -1 at the blind spot."""
-    sector = sector_at(*np.transpose(GRIDS[pattern]))
+    sector = sector_of(disc_angle(*np.transpose(GRIDS[pattern])))
     sector[list(BLIND_SPOT[pattern])] = -1
     sector.flags.writeable = False
     return sector

@@ -55,20 +55,25 @@ def shipped_limits() -> ChangeLimits:
 
 def events(series: Indices, normal: Floats, limits: ChangeLimits) -> Events:
     """Compare each test with the mean of the first two. `normal` is (tests, 54) normal sensitivity."""
-    marks = np.zeros(series.pd.shape, np.int8)
     baseline = series.pd[:BASELINE_TESTS].mean(axis=0)
     limit = limits.at(baseline)
     in_range = (normal + series.td)[:BASELINE_TESTS].mean(axis=0) + limit > 0
     depressed = series.md < SEVERELY_DEPRESSED_MD
     depressed |= series.md[:BASELINE_TESTS].mean() < SEVERELY_DEPRESSED_MD
     worse = (series.pd - baseline < limit) & in_range & ~depressed[:, None]
-    for test in range(BASELINE_TESTS, len(marks)):
-        marks[test] = np.minimum(marks[test - 1] + 1, 3) * worse[test]
+    worse[:BASELINE_TESTS] = False
+    tests = np.arange(len(worse))[:, None]
+    run = tests - np.maximum.accumulate(tests * ~worse)  # since the last test that was not worse
+    marks = np.minimum(run, 3).astype(np.int8)
     strongest = np.sort(marks)[:, -ALERT_POINTS].tolist()
     marks[BASELINE_TESTS:, ~in_range & ~np.isnan(baseline)] = OUT_OF_RANGE
     by_run = (Alert.NONE, Alert.NONE, Alert.POSSIBLE, Alert.LIKELY)
     alerts = [
-        Alert.BASELINE if test < BASELINE_TESTS else Alert.TOO_DEPRESSED if depressed[test] else by_run[run]
-        for test, run in enumerate(strongest)
+        Alert.BASELINE
+        if test < BASELINE_TESTS
+        else Alert.TOO_DEPRESSED
+        if depressed[test]
+        else by_run[longest]
+        for test, longest in enumerate(strongest)
     ]
     return Events(marks, alerts)

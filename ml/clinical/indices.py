@@ -56,7 +56,9 @@ def general_height(td: Floats) -> Floats:
 
 
 def probability_level(deviation: Floats, limits: Floats) -> Levels:
-    level: Levels = (deviation[..., None, :] < limits).sum(axis=-2, dtype=np.int8)
+    level = np.zeros(deviation.shape, np.int8)
+    for limit in limits:
+        level += deviation < limit
     return level
 
 
@@ -107,8 +109,8 @@ def from_total_deviation(pattern: Pattern, td: Floats, age: ArrayLike) -> Indice
     pd = td - height[..., None]
     td_level, pd_level = probability_level(td, fitted.td_limits), probability_level(pd, fitted.pd_limits)
     defect = np.where((md < SEVERELY_DEPRESSED_MD)[..., None], td_level, pd_level) > 0
-    lost = np.clip(-td / normal(pattern, age), 0, 1) * defect
-    vfi = 100 * (1 - _weighted_mean(lost, vfi_weights(pattern)))
+    change = np.clip(td / normal(pattern, age), -1, 0) * defect
+    vfi = 100 * (1 + _weighted_mean(change, vfi_weights(pattern)))
     return Indices(td, pd, td_level, pd_level, height, md, pattern_standard_deviation(pattern, td), vfi)
 
 

@@ -80,7 +80,9 @@ def years_past_reference(age: ArrayLike) -> Floats:
 def normal(pattern: Pattern, age: ArrayLike) -> Floats:
     """(*age.shape, points) normal sensitivity. A NaN age counts as REFERENCE_AGE."""
     fitted = norms(pattern)
-    return fitted.mean + fitted.slope * years_past_reference(age)[..., None]
+    sensitivity = fitted.slope * years_past_reference(age)[..., None]
+    sensitivity += fitted.mean
+    return sensitivity
 
 
 def normal_at(x: ArrayLike, y: ArrayLike, age: ArrayLike) -> Floats:

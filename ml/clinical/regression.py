@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from ml.clinical.surface import Floats
 
@@ -35,16 +35,16 @@ class Lines(NamedTuple):
         return margin
 
 
-def fit_lines(years: ArrayLike, values: Floats) -> Lines:
-    """A line through each column of (tests, ...) values, leaving out NaNs."""
+def fit_lines(years: Floats, values: Floats) -> Lines:
+    """A line through each column of (tests, ...) values, leaving out NaNs. `years` has their leading axes."""
     from scipy.special import stdtr  # a third of a second that a gateway with no page open never spends
 
     measured = ~np.isnan(values)
     tests = measured.sum(axis=0)
     count = np.where(tests >= FEWEST_TESTS, tests, np.nan)
-    times = np.reshape(years, (-1,) + (1,) * (values.ndim - 1))
+    times = np.where(measured, years.reshape(years.shape + (1,) * (values.ndim - years.ndim)), 0)
     values = np.where(measured, values, 0)
-    mean_time, mean_value = (times * measured).sum(axis=0) / count, values.sum(axis=0) / count
+    mean_time, mean_value = times.sum(axis=0) / count, values.sum(axis=0) / count
     x, y = (times - mean_time) * measured, (values - mean_value) * measured
     spread = (x * x).sum(axis=0)
     spread = np.where(spread > 1e-12, spread, np.nan)

@@ -51,7 +51,7 @@ def is_standard(exam: Exam) -> bool:
 
 def points_of(exam: Exam, source: Source) -> Points | None:
     points = exam.sensitivity if source is Source.RECOMPUTED else exam.total_deviation
-    return points if points and points.count(None) < len(points) else None
+    return points if points and (points[0] is not None or points.count(None) < len(points)) else None
 
 
 def trend_pattern(pattern: Pattern) -> Pattern:
