@@ -1,4 +1,4 @@
-"""Everything classical about one eye, from its history: what a clinician's page draws beside the models."""
+"""The classical analysis of one eye's fields: what a clinician's page draws beside the models."""
 
 import math
 from collections import defaultdict
@@ -14,7 +14,7 @@ from ml.clinical.grids import GRIDS, Pattern
 from ml.clinical.indices import Indices, places_of_24_2
 from ml.clinical.series import Series, Source, is_standard, point_series, points_of, series_of, trend_pattern
 from ml.clinical.staging import STAGES, Stage, stage, stage_by_md
-from ml.clinical.trends import Pointwise, Trend, device_trends, oct_trends, pointwise, recomputed_trends
+from ml.clinical.trends import Pointwise, Trend, device_trends, pointwise, recomputed_trends
 
 
 @dataclass(slots=True)
@@ -39,18 +39,13 @@ class Analysis:
     md: list[Trend]
     vfi: list[Trend]
     central_md: list[Trend]  # measured 10-2s
-    oct: list[Trend]  # each RNFL and ganglion cell thickness
     pointwise: Pointwise | None
     central_pointwise: Pointwise | None
     alert: Alert | None  # GPA-style, at the newest 24-2 that counts
 
-    @property
-    def rnfl(self) -> list[Trend]:
-        return [trend for trend in self.oct if trend.measure == "rnfl_mean"]
-
 
 def analyse(history: History, left_out: Collection[str] = ()) -> Analysis:
-    """`left_out` holds the ids of unreliable exams. A clinician's exclusions and baseline apply as well."""
+    """`left_out` holds the ids of unreliable fields. A clinician's exclusions and baseline apply as well."""
 
     def counts(exam: Exam) -> bool:
         unwanted = exam.id in left_out or exam.id in history.excluded
@@ -70,7 +65,6 @@ def analyse(history: History, left_out: Collection[str] = ()) -> Analysis:
         md=[trend for trend in trends if trend.measure == "md" and trend.instrument != Pattern.P10_2],
         vfi=[trend for trend in trends if trend.measure == "vfi" and trend.instrument != Pattern.P10_2],
         central_md=[trend for trend in trends if trend.measure == "md" and trend.instrument == Pattern.P10_2],
-        oct=sorted(oct_trends(filter(counts, history.exams)), key=lambda trend: -len(trend.values)),
         pointwise=pointwise(wide) if wide else None,
         central_pointwise=pointwise(central) if central else None,
         alert=_mark_events(fields, standard) if standard else None,

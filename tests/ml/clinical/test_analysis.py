@@ -13,6 +13,7 @@ from ml.clinical.grids import GRIDS, Pattern
 from ml.clinical.norms import normal
 from ml.clinical.series import Source
 from ml.clinical.staging import Stage
+from ml.clinical.trends import oct_trends
 
 START, BORN = date(2020, 1, 1), date(1960, 1, 1)
 ARCUATE = [(-9, 15), (-3, 15), (3, 15), (-9, 9), (-15, 9)]
@@ -101,9 +102,7 @@ def test_an_eye_with_only_10_2s_has_their_trend():
 
 def test_rnfl_is_never_joined_across_devices():
     cirrus = [scan(0, 90, "Cirrus"), scan(1, 89, "CIRRUS "), scan(2, 88, "cirrus"), scan(3, 87, "Cirrus")]
-    trends = analyse(
-        history(*cirrus, *(scan(y, 70, "Spectralis") for y in (4, 5, 6)), scan(7, 50, None))
-    ).rnfl
+    trends = oct_trends([*cirrus, *(scan(y, 70, "Spectralis") for y in (4, 5, 6)), scan(7, 50, None)])
     assert [trend.instrument for trend in trends] == ["Cirrus", "Spectralis", ""]
     assert [trend.line.rate for trend in trends[:2]] == pytest.approx([-1, 0], abs=0.01)
 
@@ -196,7 +195,7 @@ def any_exam(draw):
 def test_any_history_gives_finite_trends_without_a_warning(exams):
     analysis = analyse(history(*exams))
     assert len(analysis.fields) == sum(exam.pattern is not None for exam in exams)
-    for trend in analysis.md + analysis.vfi + analysis.central_md + analysis.oct:
+    for trend in analysis.md + analysis.vfi + analysis.central_md + oct_trends(history(*exams).exams):
         assert np.isfinite([*trend.values, *(trend.line or ())]).all()
     if analysis.pointwise:
         assert 0 < analysis.pointwise.poplr() <= 1
