@@ -32,7 +32,7 @@ def concept(element: CodeableConcept | None) -> Concept:
     codings = element.coding or ()
     return Concept(
         tuple(Code(codes.SYSTEMS.get(c.system or "", c.system or ""), c.code) for c in codings if c.code),
-        tuple(filter(None, (element.text, *(coding.display for coding in codings)))),
+        tuple(text[:500] for text in (element.text, *(coding.display for coding in codings)) if text),
     )
 
 

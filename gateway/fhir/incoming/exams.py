@@ -18,7 +18,7 @@ from gateway.fhir.incoming.references import References
 from gateway.fhir.incoming.results import Result
 from gateway.findings import Findings, Unreadable
 from gateway.identity import PatientId, Person, stable_id
-from gateway.pieces import is_enough
+from gateway.pieces import assemble, is_enough
 from ml.clinical.exams import Eye, Kind
 
 
@@ -47,6 +47,8 @@ class Exams:
                     raise Fault(fault.code, f"{one.where}.{fault.where}".rstrip(".") + f": {fault}") from None
             if report := self._reports.get(one):
                 reports.append(report)
+        if reports and not withdrawn and (results.listed(resource) or self.result(resource).label.study):
+            self._check_sum(resource, [report for report in reports if report.status is not Status.WITHDRAWN])
         return reports
 
     def unread(self, resource: Resource) -> list[Unread]:
@@ -59,6 +61,11 @@ class Exams:
             key = name or self._what(resource)
             return [Unread(patient=patient, at=resource.written or UNDATED, key=key, eye=eye)]
         return []
+
+    def eyes(self, resource: Resource) -> list[Eye]:
+        """Those that it and its members name."""
+        family = self.groups.family(resource) if self.groups.about_eyes(resource) else []
+        return sorted({eye for one in family if (eye := self.result(one).findings.eye)})
 
     def result(self, resource: Resource) -> Result:
         if resource not in self._results:
@@ -116,6 +123,25 @@ class Exams:
             part_of=None if whole else self._group_name(line[0]) if line else "",
             source=f"Observation/{resource.id}" if on_server and resource.kind == "Observation" else None,
         )
+
+    def _check_sum(self, study: Resource, reports: list[Report]) -> None:
+        """A lone piece can wait for the others, but what claims to be an exam must come to one."""
+        pieces = [report for report in reports if report.part_of is not None]
+        if not pieces or len(pieces) < len(reports):
+            return
+        exams, clear = assemble(pieces)
+        if not clear:
+            raise Fault("invalid", "the exam has two values for one measure or point")
+        final = self.result(study).status is not Status.PRELIMINARY
+        if (
+            not exams
+            and final
+            and self.result(study).label.study
+            and not self.groups.ancestors(study, outside=True)
+        ):
+            raise Fault(
+                "required", "the exam holds no MD, VFI, points or thickness under a code that Isopter knows"
+            )
 
     def _subject(self, resource: Resource, line: list[Resource]) -> tuple[PatientId, Person | None]:
         named = list(filter(None, map(self._patients.subject, (resource, *line))))

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,8 +38,16 @@ class _Span(NamedTuple):
 
 def parts(path: Path, limit: int) -> Iterator[tuple[str, bytes]]:
     """One that is over the limit is cut off just past it, for the reader to refuse."""
+    deletes = []
     for where, span, _ in _spans(path, whole_up_to=limit):
-        yield where, span._replace(length=min(span.length, limit + 1)).read()
+        if span.length:
+            yield where, span._replace(length=min(span.length, limit + 1)).read()
+        else:
+            deletes.append(where)
+    if deletes:
+        raise Fault(
+            "not-supported", f"{len(deletes):,} deletes, from {deletes[0]} on, cannot be applied from a file"
+        )
 
 
 def _spans(path: Path, whole_up_to: int) -> Iterator[tuple[str, _Span, str | None]]:
@@ -66,7 +74,6 @@ def _spans(path: Path, whole_up_to: int) -> Iterator[tuple[str, _Span, str | Non
             start = data.find(entry.resource, start)
             yield f"entry {index}", _Span(path, start, len(entry.resource)), entry.full_url
         elif entry.request:
-            # A delete cannot be applied from a file, and must not pass unseen.
             yield f"entry {index}", _Span(path, start, 0), None
 
 
@@ -118,7 +125,7 @@ class Siblings:
         return Write(stated)
 
     def _find(self, address: str) -> Found | None:
-        spans = self._index.get(address, [])
+        spans = self._spans_of(address)
         own = [span for span in spans if span.path == self._path]
         resources = [Resource(span.read()) for span in own or spans]
         newest = max(
@@ -135,29 +142,45 @@ class Siblings:
         path = f"{newest.kind}/{newest.id or newest.digest.hex()}"
         return Found(Raw(content), FILES + path, newest.last_updated)
 
-    @cached_property
-    def _index(self) -> dict[str, list[_Span]]:
+    def _spans_of(self, address: str) -> list[_Span]:
         folder = self._path.parent
-        return _index(folder, folder.stat().st_mtime_ns, self._limit)
+        changed = folder.stat().st_mtime_ns
+        index, times = _index(folder, changed, _sort(address), self._limit)
+        read = {self._path, *(span.path for span in index.get(address, ()))}
+        if any(path.stat().st_mtime_ns != times[path] for path in read & times.keys()):
+            _index.cache_clear()
+            index, _ = _index(folder, changed, _sort(address), self._limit)
+        return index.get(address, [])
 
 
-@lru_cache(maxsize=1)
-def _index(folder: Path, changed: int, limit: int) -> dict[str, list[_Span]]:
+def _sort(address: str) -> str:
+    """Each sort has an index of its own, since most exports need only their Patients'."""
+    place = located(address)
+    return GROUP_OF if address.startswith(GROUP_OF) else place[1].partition("/")[0] if place else "urn"
+
+
+@lru_cache(maxsize=8)
+def _index(
+    folder: Path, changed: int, sort: str, limit: int
+) -> tuple[dict[str, list[_Span]], dict[Path, int]]:
     """Shared by the folder's files, so that a thousand of them do not each read all the others."""
-    index = defaultdict(list)
+    index, times = defaultdict(list), {}
     for path in sorted(folder.iterdir()):
-        if path.suffix.lower() in _SUFFIXES and path.is_file():
-            with suppress(OSError):
-                for _, span, full_url in _spans(path, whole_up_to=0):
-                    for address in _addresses(span, full_url) if span.length <= limit else ():
+        if path.suffix.lower() not in _SUFFIXES or not path.is_file():
+            continue
+        with suppress(OSError), path.open("rb") as file:
+            times[path] = path.stat().st_mtime_ns
+            for _, span, full_url in _spans(path, whole_up_to=0):
+                file.seek(span.start)
+                for address in _addresses(file.read(span.length), full_url) if span.length <= limit else ():
+                    if _sort(address) == sort:
                         index[address].append(span)
-    return dict(index)
+    return dict(index), times
 
 
-def _addresses(span: _Span, full_url: str | None) -> set[str]:
+def _addresses(text: bytes, full_url: str | None) -> set[str]:
     addresses = {full_url} if full_url else set()
     try:
-        text = span.read()
         resource = Resource(text)
         if resource.id:
             addresses.add(f"{FILES}{resource.kind}/{resource.id}")

@@ -21,6 +21,7 @@ log = structlog.get_logger()
 
 # A write shows in searches only when its transaction commits, which may be well after its lastUpdated.
 _OVERLAP = timedelta(minutes=2)
+HISTORY_PAGE = "500"
 
 
 class Following:
@@ -32,9 +33,11 @@ class Following:
 
     def start(self) -> None:
         """Fix where following begins, even if the server cannot be reached yet."""
-        for name in [*FOLLOWED, *(f"{kind}/_history" for kind in FOLLOWED)]:
-            if notes.get(self._db, self._note(name)) is None:
-                self._advance(name, self._since)
+        for kind in FOLLOWED:
+            # What was deleted before now was never fetched.
+            for name, since in (kind, self._since), (f"{kind}/_history", datetime.now(UTC)):
+                if notes.get(self._db, self._note(name)) is None:
+                    self._advance(name, since)
 
     def changes(self, kind: str) -> Iterator[int]:
         cursor = self._cursor(kind)
@@ -58,7 +61,7 @@ class Following:
         """No search shows a deleted resource, but the history does."""
         name = f"{kind}/_history"
         cursor, began = self._cursor(name), None
-        params = {"_since": _instant(cursor - _OVERLAP), "_count": "500", "_elements": "id"}
+        params = {"_since": _instant(cursor - _OVERLAP), "_count": HISTORY_PAGE, "_elements": "id"}
         for page in self._hospital.client.search(name, params):
             began = began or _updated(page) or datetime.now(UTC)
             requests = [entry.get("request", {}) for entry in page.get("entry", [])]

@@ -1,5 +1,6 @@
 """An Observation's values, and those of its components, as findings."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -70,9 +71,11 @@ def add_components(findings: Findings, parts: list[Fields]) -> None:
     for index, part in enumerate(parts):
         try:
             meaning = label(part.pop("code", b"null"))
-            if meaning.known is None:
-                continue
             place = place_of(part.pop("extension", b"[]"))
+            if meaning.known is None:
+                if place or any(code.system == codes.OURS for code in meaning.named.codes):
+                    raise Fault("code-invalid", f"{str(meaning.named)!r} is none of Isopter's codes", "code")
+                continue
             rest = msgspec.json.encode(part)
             if meaning.layer and place:
                 places, values = points[meaning.layer]
@@ -109,7 +112,8 @@ def add(findings: Findings, meaning: Label, place: TestedPlace | None, value: Va
         _measure(findings, meaning, meaning.known, value)
 
 
-def test_named(named: Concept, in_words: bool) -> tuple[Pattern | None, Strategy | None]:
+@lru_cache(maxsize=256)
+def named_test(named: Concept, in_words: bool) -> tuple[Pattern | None, Strategy | None]:
     for code in named.codes:
         if code in _OTHER_PATTERNS:
             raise Unreadable(f"Isopter does not read the {_OTHER_PATTERNS[code]} pattern")
@@ -121,7 +125,7 @@ def test_named(named: Concept, in_words: bool) -> tuple[Pattern | None, Strategy
 
 def describe(findings: Findings, named: Concept, in_words: bool) -> tuple[Pattern | None, Strategy | None]:
     """State the pattern and the strategy that a concept names."""
-    pattern, strategy = test_named(named, in_words)
+    pattern, strategy = named_test(named, in_words)
     for known, stated in (findings.pattern, pattern), (findings.strategy, strategy):
         if known and stated and known != stated:
             raise Unreadable(f"the exam is named both {known} and {stated}")
@@ -149,7 +153,7 @@ def _measure(findings: Findings, meaning: Label, code: Code, value: Value) -> No
     elif value.text or value.named:
         number = units.parse(name, value.text or str(value.named), unit)
     else:
-        raise Unreadable("the value must be a Quantity, a Ratio, an integer or a string")
+        raise Unreadable("the value must be a Quantity with a number, a Ratio, an integer or a string")
     if number is not None:
         if name == "acuity_logmar":
             # Unaided, corrected and best corrected come together. The models read the best.
@@ -164,14 +168,15 @@ def _point(value: Value, layer: Layer) -> float | None:
             raise Unreadable("only a sensitivity of <0 may have a comparator")
         return NOT_SEEN
     if value.number is None and value != Value() and value.text is None:
-        raise Unreadable("a point's value must be a Quantity, an integer or a string")
+        raise Unreadable("a point's value must be a Quantity with a number, an integer or a string")
     return value.number if value.text is None else units.point(value.text)
 
 
 def value_of(element: Observation | ObservationComponent) -> Value:
     if quantity := element.valueQuantity:
         if quantity.value is None:
-            return Value()
+            # An extension in place of the number says why it is absent.
+            return Value(other=not (quantity.extension or quantity.value__ext))
         return Value(float(quantity.value), quantity.code or quantity.unit or "", quantity.comparator)
     if element.valueInteger is not None:
         return Value(float(element.valueInteger))
@@ -214,6 +219,7 @@ def place_of(text: bytes) -> TestedPlace | None:
     return None
 
 
+@remembered
 def _component_value(text: bytes) -> Value:
     component = validated(
         ObservationComponent, msgspec.json.encode(decode(text, Fields) | {"code": _ANY_CODE})

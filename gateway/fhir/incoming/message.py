@@ -79,6 +79,9 @@ class Message:
                 step(entry)
             except Unreadable as error:
                 entry.refuse(Fault.of(error))
+            except (AttributeError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+                # A fault of ours must neither lose the message nor stop a poll at it for ever.
+                entry.refuse(Fault("exception", f"Isopter failed on this ({type(error).__name__})"))
             if self.bundle:
                 # The listeners share this process, and would otherwise wait 5 ms for each turn at the GIL.
                 time.sleep(0)
@@ -107,8 +110,8 @@ class Message:
             self._write(entry, resource.name, resource.digest, None if direct else resource.last_updated)
         elif resource.condition and entry.kind != "Patient":
             # One identifier often serves both eyes, and neither may replace the other.
-            eye = self._exams.result(resource).findings.eye if results.is_about_eyes(resource) else None
-            entry.address = _assigned(resource, resource.condition, eye or results.listed(resource))
+            site = bytes(resource.fields().get("bodySite", b""))
+            entry.address = _assigned(resource, resource.condition, self._exams.eyes(resource) or site)
             self._write(entry, entry.address, resource.digest, None)
 
     def _write(self, entry: Entry, address: str, digest: bytes, stated: datetime | None) -> None:

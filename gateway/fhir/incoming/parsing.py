@@ -84,7 +84,10 @@ def decode(text: Any, shape: type[T], where: str = "") -> T:
     except msgspec.ValidationError as error:
         raise Fault("structure", f"this is not FHIR: {error}", where) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise Fault("structure", f"this is not JSON in UTF-8: {error}", where) from None
+        byte = re.search(r"\(byte (\d+)\)", str(error))
+        line = bytes(memoryview(text)[: int(byte[1])]).count(b"\n") if byte else 0
+        place = f", on line {line + 1}" if line else ""
+        raise Fault("structure", f"this is not JSON in UTF-8: {error}{place}", where) from None
 
 
 def validated(model: type[M], text: bytes | Raw, where: str = "") -> M:
@@ -96,8 +99,10 @@ def validated(model: type[M], text: bytes | Raw, where: str = "") -> M:
         steps = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])
         cause = "R4 has no such element" if first["type"] == "extra_forbidden" else first["msg"]
         cause = cause.removeprefix("Value error, ")
-        if re.match("(DateTime|Instant) value", cause):
+        if re.match("(Date|DateTime|Instant) value", cause):
             cause = "write a date as 2024-03-12, and a time with seconds and offset: 2024-03-12T09:42:00Z"
+        elif first["type"] == "string_pattern_mismatch":
+            cause = "this is empty, or has spaces or other characters that its type does not allow"
         raise Fault("structure", cause[:300], f"{where}{steps}".removeprefix(".")) from None
     except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError):
         # The library's own validators raise these on JSON of the wrong type.

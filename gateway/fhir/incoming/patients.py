@@ -126,7 +126,9 @@ def _number(identifier: Identifier | None) -> Number | None:
     return Number(identifier.system or assigner, value, types, identifier.use)
 
 
-def _pointer(reference: Reference, where: str) -> Pointer:
+def _pointer(reference: Reference | None, where: str) -> Pointer:
+    if reference is None:
+        return Pointer(None, None)
     target, conditional, query = (reference.reference or "").partition("?")
     if (reference.type or "Patient").rpartition("/")[2] != "Patient" or (conditional and target != "Patient"):
         raise Fault("invalid", "this does not refer to a Patient", where)

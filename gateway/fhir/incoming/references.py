@@ -9,7 +9,7 @@ from gateway.fhir.incoming.envelope import FILES, Found, Sources
 from gateway.fhir.incoming.parsing import ID, MAX_ENTRIES, Fault, Resource, decode
 
 _ADDRESS = re.compile(
-    rf"(https?://[^?#\s]{{1,400}}/|{FILES})?([A-Z][A-Za-z]{{1,40}}/{ID})(?:/_history/{ID})?"
+    rf"(https?://[^?#\x00-\x20]{{1,400}}/|{FILES})?([A-Z][A-Za-z]{{1,40}}/{ID})(?:/_history/{ID})?"
 )
 
 

@@ -133,7 +133,7 @@ def _titled(result: Result) -> None:
     findings, named = result.findings, result.label.named
     if _may_be_a_field(result):
         measurements.describe(findings, named, in_words=False)
-        pattern, strategy = measurements.test_named(named, in_words=True)
+        pattern, strategy = measurements.named_test(named, in_words=True)
         findings.pattern, findings.strategy = findings.pattern or pattern, findings.strategy or strategy
     eyes: set[Eye] = set().union(*map(words.eyes, named.texts))
     if len(eyes) == 1 and not result.both_eyes:

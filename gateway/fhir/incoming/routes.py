@@ -10,6 +10,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.convertors import StringConvertor, register_url_convertor
+from starlette.requests import ClientDisconnect
 
 from gateway.fhir.incoming import envelope
 from gateway.fhir.incoming.answers import answer, answer_hook
@@ -123,7 +124,7 @@ class _Inlet:
                     if body.tell() > _SMALL_BYTES and not waited:
                         waited = True
                         await turn.enter_async_context(self._large)
-        except TimeoutError:
+        except (TimeoutError, ClientDisconnect):
             raise FhirError(
                 408, "timeout", f"The body must arrive within {_UPLOAD_SECONDS} seconds."
             ) from None

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,16 @@ def test_files_that_disagree_about_a_patient_are_not_chosen_between(tmp_path):
     save(tmp_path / "b.json", patient("2", id="1"))
     ((_, reading),) = readings(save(tmp_path / "c.json", field(subject=ref("Patient/1"))))
     assert "Patient/1" in reading.problems[0].cause and not reading.facts
+
+
+def test_a_file_that_is_edited_is_searched_anew(tmp_path):
+    exam = save(tmp_path / "exam.json", field(subject=ref("Patient/1")))
+    for patients in (
+        [patient("1", id="1"), patient("2", id="2")],
+        [patient("2", id="2"), patient("3", id="1")],
+    ):
+        os.utime(save(tmp_path / "Patient.ndjson", *patients), (0, int(patients[0]["id"])))
+        assert [found.number for found in charts(exam)] == ["1" if patients[0]["id"] == "1" else "3"]
 
 
 def test_a_templates_id_does_not_make_one_exam_replace_another(tmp_path):

@@ -6,6 +6,7 @@ import uuid
 import httpx
 import pytest
 
+from gateway.fhir.incoming import following
 from gateway.fhir.incoming.hospital import Hospital
 from gateway.fhir.terms import OWN_TAG
 from gateway.settings import Settings
@@ -64,7 +65,7 @@ def until(follower, condition):
     eventually(lambda: follower.run() >= 0 and condition(), 90)
 
 
-def test_a_poll_sees_creates_updates_and_deletes_at_once(either_site, server):
+def test_a_poll_sees_creates_updates_and_deletes_at_once(either_site, server, monkeypatch):
     site, follower = either_site, either_site.follower()
     follower.run()
     exam = server.create(field(-1, **server.about))
@@ -72,7 +73,10 @@ def test_a_poll_sees_creates_updates_and_deletes_at_once(either_site, server):
     assert site.chart(server.number).exams[0].source == ref(exam)["reference"]
     server.update(field(-2, "OS", id=exam["id"], **server.about))
     until(follower, lambda: site.exams(server.number) == [("OS", {"md": -2})])
+    monkeypatch.setattr(following, "HISTORY_PAGE", "5")
     server.delete(exam)
+    for _ in range(6):
+        server.create(blood_pressure(**server.about))
     until(follower, lambda: site.exams(server.number) == [])
 
 
@@ -155,16 +159,13 @@ def test_the_hook_delivers_and_the_poll_finds_what_it_missed(tmp_path, server, m
     def exams():
         return shown(charts.load(db, [who(server.number).id]).get(who(server.number).id))
 
-    def follower():
-        return Follower(db, Settings())
-
     try:
         with gateway:
             db = gateway.database()
             monkeypatch.setenv("ISOPTER_FHIR_HOOK_URL", hook)
             monkeypatch.setenv("ISOPTER_FHIR_HOOK_TOKEN", TOKEN)
-            following = follower()
-            until(following, lambda: [one["status"] for one in subscriptions()] == ["active"] * 4)
+            follower = Follower(db, Settings())
+            until(follower, lambda: [one["status"] for one in subscriptions()] == ["active"] * 4)
             Hospital.configured().subscribe(hook, TOKEN)
             assert len(subscriptions()) == 4
 
@@ -181,5 +182,5 @@ def test_the_hook_delivers_and_the_poll_finds_what_it_missed(tmp_path, server, m
             server.delete(one)
 
     server.create(field(-3, **server.about))
-    until(following, lambda: exams() == [("OD", {"md": -3})])
+    until(follower, lambda: exams() == [("OD", {"md": -3})])
     db.close()

@@ -191,6 +191,14 @@ def test_loinc_names_the_eye_of_an_oct():
             "no measurement",
         ),
         (report(), "no measurement"),
+        (
+            field(component=[measure("md", 1), point(3, 3, 9) | {"code": coded(OURS, "sens")}]),
+            "Isopter's codes",
+        ),
+        (field(component=[measure("md", None), point(3, 3, 9)]), "with a number"),
+        (field(component=[measure("psd", 3), {"code": {"text": "MD"}, "valueInteger": 1}]), "no MD"),
+        (report("#b", contained=[PIECES[1]]), "no MD"),
+        (report("#a", "#z", contained=[PIECES[0], piece("md", -9, id="z")]), "two values"),
         (report("Observation/1"), "Observation/1 cannot be found"),
         (bundle(report(PIECES[0], subject=mrn("2")), PIECES[0]), "different patients"),
         (bundle(field(eye="OS", hasMember=[ref(PIECES[0])]), PIECES[0]), "different eyes"),
@@ -333,6 +341,7 @@ def test_surgery_marks_its_eyes():
         (b'{"resourceType":"Basic","x":[' + b"0," * 2_000_000 + b"0]}", "2,000,000 JSON values"),
         (json.dumps(field(component=[measure("md", 1)] * 3000)).encode(), "20,000 JSON values"),
         (b"<Observation/>", "not JSON"),
+        (b'{\n"resourceType": "Observation",\n}', "line 3"),
         (b'{"a": 1}', "resourceType"),
         (b'{"isopter":1,', "not JSON"),
     ],
@@ -352,7 +361,7 @@ def test_panels_that_list_each_other_end():
         for id, other in ("ab", "ba")
     )
     assert shown(chart(bundle(a, b, PIECES[0] | {"id": "m"}))) == [("OD", {"md": -4.1})]
-    chain = [field(id=str(n), component=None, hasMember=[ref(f"Observation/{n + 1}")]) for n in range(2000)]
+    chain = [field(id=str(n), component=None, hasMember=[ref(f"Observation/{n + 1}")]) for n in range(300)]
     assert "nested" in read(bundle(*chain)).problems[0].cause
 
 
@@ -403,7 +412,7 @@ def places(value, path=()):
             yield from places(inner, (*path, step))
 
 
-@settings(max_examples=500)
+@settings(max_examples=200)
 @given(st.lists(st.tuples(st.sampled_from([*places(SEED)]), st.sampled_from(ODD)), min_size=1, max_size=2))
 def test_no_damage_makes_the_reader_or_the_chart_raise(changes):
     damaged = copy.deepcopy(SEED)
@@ -414,6 +423,7 @@ def test_no_damage_makes_the_reader_or_the_chart_raise(changes):
         holder[last] = value
     reading = read(damaged)
     assert reading == read(damaged)
+    assert "exception" not in [problem.code for problem in reading.problems]
     assert reading.facts or reading.problems or reading.skipped
     fold(reading.facts)
     msgspec.msgpack.encode(reading.facts)

@@ -98,6 +98,14 @@ def test_both_eyes_survive_conditional_puts_to_one_identifier(site):
     assert site.exams() == [("OD", {"md": -3}), ("OS", {"md": -2})]
 
 
+def test_both_eyes_survive_conditional_puts_of_reports(site):
+    for md, eye in (-1, "OD"), (-2, "OS"), (-3, "OD"):
+        site.put(
+            report("#a", contained=[piece("md", md, eye, id="a")], **NAMED), "DiagnosticReport?identifier=VF1"
+        )
+    assert site.exams() == [("OD", {"md": -3}), ("OS", {"md": -2})]
+
+
 def test_two_writes_to_one_resource_in_a_transaction_are_refused(site):
     reply = site.post(bundle(*(entry(field(md, id="1"), "PUT") for md in (-1, -2)), type="transaction"))
     assert (reply.status_code, site.exams()) == (409, [])
