@@ -1,8 +1,10 @@
 """Reading and searching at /fhir."""
 
+import asyncio
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from email.utils import format_datetime
 from hashlib import blake2b
@@ -10,7 +12,6 @@ from typing import Annotated
 from urllib.parse import urlencode
 
 from fastapi import APIRouter, Depends, Request, Response
-from starlette.concurrency import run_in_threadpool
 
 from gateway.fhir.capability import capability_statement
 from gateway.fhir.query import Parameter, Query, Site, cursor, instants, read_query
@@ -21,12 +22,16 @@ from gateway.fhir.terms import Json, instant
 from gateway.identity import Authorities
 from gateway.web.access import Caller, Scope, require
 from gateway.web.context import Gateway
+from gateway.web.issuers import IssuerSettings
 
 router = APIRouter(prefix="/fhir")
 Reader = Annotated[Caller, Depends(require(Scope.READ))]
 Pairs = Sequence[tuple[str, str]]
 
 _ID = re.compile(r"[A-Za-z0-9.-]{1,64}")
+# Look-ups of one patient never wait behind scans. On SQLite, a second thread only contends for the GIL.
+_LOCAL_LOOKUPS, _LOOKUPS, _SCANS = (ThreadPoolExecutor(threads, "fhir") for threads in (1, 4, 3))
+_NAMING = {"_id", "identifier", "patient", "patient.identifier", "subject", "subject.identifier"}
 _SINCE = {"_since": Parameter("date", "since", lambda text, site: instants(f"ge{text}", site), "")}
 
 
@@ -36,8 +41,8 @@ async def metadata(request: Request) -> Response:
 
 
 @router.get("/{kind}")
-def search(request: Request, caller: Reader) -> Response:
-    return _search(request, caller, request.query_params.multi_items())
+async def search(request: Request, caller: Reader) -> Response:
+    return await _search(request, caller, request.query_params.multi_items())
 
 
 @router.post("/{kind}/_search")
@@ -49,7 +54,7 @@ async def search_by_form(request: Request, caller: Reader) -> Response:
     ):
         raise FhirError(415, "not-supported", "Send the parameters as application/x-www-form-urlencoded.")
     form = [(name, str(value)) for name, value in (await request.form()).multi_items()]
-    return await run_in_threadpool(_search, request, caller, [*request.query_params.multi_items(), *form])
+    return await _search(request, caller, [*request.query_params.multi_items(), *form])
 
 
 @router.get("/{kind}/_history")
@@ -72,14 +77,17 @@ def history(request: Request, caller: Reader) -> Response:
 
 @router.get("/{kind}/{id}")
 @router.get("/{kind}/{id}/_history/{version}")
-def read(request: Request, caller: Reader) -> Response:
+async def read(request: Request, caller: Reader) -> Response:
     site, shelf = _site(request), _shelf(request)
     if (
         request.scope["query_string"]
         and read_query(request.query_params.multi_items(), {}, (), site) != Query()
     ):
         raise FhirError(400, "not-supported", "A read takes no parameter but _format.")
-    found = _existing(site, shelf, request.path_params["id"], request.path_params.get("version"))
+    id, version = request.path_params["id"], request.path_params.get("version")
+    found = await asyncio.get_running_loop().run_in_executor(
+        _threads(site, True), _existing, site, shelf, id, version
+    )
     _audit(caller, "fhir-read", shelf, [found])
     response, meta = FhirResponse(found.resource), found.resource["meta"]
     tag = meta.get("versionId") or blake2b(response.body, digest_size=8).hexdigest()
@@ -96,9 +104,15 @@ def _site(request: Request) -> Site:
     asked = request.query_params.get("_format") or request.headers.get("accept", "*")
     if "json" not in asked.lower() and "*" not in asked:
         raise FhirError(406, "not-supported", "Isopter answers in JSON alone: application/fhir+json.")
-    gateway: Gateway = request.app.state.gateway
-    base = f"{request.base_url}fhir"
-    return Site(gateway.db, Authorities(gateway.settings), gateway.settings.timezone, base)
+    state = request.app.state
+    if not hasattr(state, "fhir_site"):
+        gateway: Gateway = state.gateway
+        # Behind a proxy, a link built from the request would send the next page's token in the clear.
+        public = IssuerSettings().public_url
+        base = f"{str(public).rstrip('/')}/fhir" if public else ""
+        state.fhir_site = Site(gateway.db, Authorities(gateway.settings), gateway.settings.timezone, base)
+    site: Site = state.fhir_site
+    return site if site.base else site._replace(base=f"{request.base_url}fhir")
 
 
 def _shelf(request: Request) -> Shelf:
@@ -115,8 +129,19 @@ def _existing(site: Site, shelf: Shelf, id: str, version: str | None) -> Found:
     return found
 
 
-def _search(request: Request, caller: Caller, pairs: Pairs) -> Response:
+def _threads(site: Site, quick: bool) -> ThreadPoolExecutor:
+    return _SCANS if not quick else _LOCAL_LOOKUPS if site.db.is_sqlite else _LOOKUPS
+
+
+async def _search(request: Request, caller: Caller, pairs: Pairs) -> Response:
     site, shelf = _site(request), _shelf(request)
+    threads = _threads(
+        site, any(name in _NAMING and "," not in text and text[-1:] != "|" for name, text in pairs)
+    )
+    return await asyncio.get_running_loop().run_in_executor(threads, _searchset, site, shelf, caller, pairs)
+
+
+def _searchset(site: Site, shelf: Shelf, caller: Caller, pairs: Pairs) -> Response:
     query = read_query(pairs, shelf.parameters, [f"{shelf.kind}:{name}" for name in shelf.includes], site)
     page = shelf.search(site, query) if query.count else Page([])
     total = shelf.count(site, query) if query.total else _whole(query, page)

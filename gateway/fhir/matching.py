@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from itertools import islice
 from typing import NamedTuple
 
+from gateway.delivery import Unavailable
 from gateway.fhir.client import Client
 from gateway.fhir.resources import patient_identifier
 from gateway.fhir.values import escape
@@ -43,6 +44,8 @@ def find_patients(
     ids: dict[PatientId, set[str]] = defaultdict(set)
     replaced = set()
     for page in islice(client.search("Patient", search), _MOST_PAGES) if wanted else ():
+        if page.get("type") != "searchset":
+            raise Unavailable("the FHIR server did not answer a search with a searchset")
         for entry in page.get("entry", []):
             patient = entry.get("resource", {})
             retired = any(link.get("type") == "replaced-by" for link in patient.get("link", []))

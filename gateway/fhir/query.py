@@ -78,6 +78,11 @@ def read_query(
                 query.criteria.append(_criterion(name, pieces, parameters, site))
         except ValueError as expected:
             raise FhirError(400, "value", f"{name} takes {expected}.") from None
+    if not query.order:
+        # In the order of a range that was asked for, an index leads straight to the matches.
+        ranges = [p for name, _ in pairs if (p := parameters.get(name)) and p.sorts and p.type != "string"]
+        query.order = [Order(parameter.field) for parameter in ranges[:1]]
+        query.order_types = [parameter.sorts for parameter in ranges[:1]]
     if ("_summary", "count") in pairs or query.count == 0:
         query.count, query.total = 0, True
     return query

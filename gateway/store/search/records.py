@@ -1,0 +1,135 @@
+"""Searching patients, and the visits that their exams are filed under."""
+
+from collections.abc import Collection, Iterator
+from datetime import UTC, date, datetime
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from gateway.identity import PatientId, Person
+from gateway.store.database import Database
+from gateway.store.schema import facts, messages, patients
+from gateway.store.search.criteria import (
+    Clause,
+    Column,
+    Criterion,
+    Key,
+    Order,
+    Span,
+    any_of,
+    identified,
+    in_order,
+    onward,
+)
+from ml.clinical.exams import Sex
+
+
+class Registered(NamedTuple):
+    """A patient, as their chart stood when it was last assessed."""
+
+    key: Key
+    who: PatientId
+    person: Person
+    merged_into: str | None
+    changed: datetime
+
+
+def registered(
+    db: Database, criteria: list[Criterion], order: list[Order], after: Key | None, most: int
+) -> list[Registered]:
+    order = [*order, Order("id")]
+    columns = [_PATIENT_ORDERS[key.field] for key in order]
+    query = (
+        sa.select(*(column.label(None) for column in columns), patients)
+        .where(*map(_patient_clause, criteria), *onward(columns, order, after))
+        .order_by(*in_order(columns, order))
+        .limit(most + 1)
+    )
+    with db.read() as connection:
+        found = [
+            Registered(
+                tuple(row[: len(order)]),
+                PatientId(row.authority, row.number),
+                Person(row.family, row.given, row.birth_date, False, row.sex and Sex(row.sex), row.deceased),
+                row.merged_into,
+                datetime.fromtimestamp(row.changed, UTC),
+            )
+            for row in connection.execute(query)
+        ]
+    return [patient for patient in found if patient.key != after][:most]
+
+
+def count_patients(db: Database, criteria: list[Criterion]) -> int:
+    query = sa.select(sa.func.count()).select_from(patients).where(*map(_patient_clause, criteria))
+    with db.read() as connection:
+        return connection.execute(query).scalar_one()
+
+
+def visits(
+    db: Database, days: Span, since: datetime | None, descending: bool, start: Key | None, batch: int
+) -> Iterator[list[tuple[date, str]]]:
+    """Each day and patient that some report is filed under, in batches, from `start` on.
+
+    With `since`, only patients who have had a message since then, and those on either side of a merge.
+    """
+    columns: list[Column] = [facts.c.day, facts.c.patient_id]
+    order = [Order("", descending)] * 2
+    query = sa.select(*columns).where(facts.c.day.is_not(None), any_of(facts.c.day, [days])).distinct()
+    if since:
+        recent = sa.select(messages.c.id).where(messages.c.received >= since)
+        told = facts.alias()
+        named = sa.select(told.c.patient_id).where(told.c.message_id.in_(recent))
+        linked = (
+            sa.select(*patients.c["id", "merged_into"]).where(patients.c.merged_into.is_not(None)).subquery()
+        )
+        either = sa.union(named, sa.select(linked.c.id), sa.select(linked.c.merged_into))
+        query = query.where(facts.c.patient_id.in_(either))
+    seen = None
+    while True:
+        with db.read() as connection:
+            page = query.where(*onward(columns, order, seen or start)).order_by(*in_order(columns, order))
+            rows = [(row.day, row.patient_id) for row in connection.execute(page.limit(batch + 1))]
+        yield [row for row in rows if row != seen]
+        if len(rows) <= batch:
+            return
+        seen = rows[-1]
+
+
+def received(db: Database, message_ids: Collection[int]) -> dict[int, datetime]:
+    times: dict[int, datetime] = {}
+    wanted = list(message_ids)
+    with db.read() as connection:
+        for start in range(0, len(wanted), 10_000):  # SQLite limits a query's parameters
+            rows = connection.execute(_RECEIVED, {"ids": wanted[start : start + 10_000]})
+            times |= {row.id: row.received for row in rows}
+    return times
+
+
+_RECEIVED = sa.select(*messages.c["id", "received"]).where(
+    messages.c.id.in_(sa.bindparam("ids", expanding=True))
+)
+
+
+_PATIENT_ORDERS: dict[str, Column] = {
+    "id": patients.c.id,
+    "changed": patients.c.changed,
+    "family": sa.func.lower(sa.func.coalesce(patients.c.family, "")),
+    "birth_date": sa.func.coalesce(patients.c.birth_date, date.min),
+}
+
+
+def _patient_clause(criterion: Criterion) -> Clause:
+    field, values, negated = criterion
+    clause: Clause
+    if field == "identifier":
+        clause = identified(values)
+    elif field in ("name", "family", "given"):
+        columns = [patients.c.family, patients.c.given] if field == "name" else [patients.c[field]]
+        # SQLite folds the case of ASCII alone, so the usual spellings of other letters are tried too.
+        starts = {spelling for text in values for spelling in (text, text.title(), text.upper())}
+        clause = sa.or_(*(c.istartswith(start, autoescape=True) for c in columns for start in sorted(starts)))
+    elif field == "active":
+        clause = any_of(patients.c.merged_into.is_(None), values)
+    else:
+        clause = any_of(patients.c[field], values)
+    return sa.not_(sa.func.coalesce(clause, False)) if negated else clause
