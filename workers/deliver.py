@@ -36,10 +36,6 @@ class Deliverer:
         self.routes = [Route(db, sender) for sender in senders]
         self.destinations = [sender.destination for sender in senders]
 
-    def run(self) -> int:
-        """Deliver one batch to each destination. Returns how many eyes were handled."""
-        return sum(route.run() for route in self.routes)
-
 
 class Route:
     """The way to one destination. An outage is noted in the database, so that every worker holds off."""
@@ -58,6 +54,7 @@ class Route:
         self._doubts: dict[str, int] = {}  # an eye -> the count of successes when it last failed
 
     def run(self) -> int:
+        """Deliver one batch. Returns how many eyes were handled."""
         self._catch_up()
         outage = notes.get(self._db, self._outage_note)
         if time.time() < max(outage["until"] if outage else 0, self._rest_until):
@@ -101,10 +98,13 @@ class Route:
             except StoreUnavailable:
                 return Unavailable("the database is unavailable")
             except Exception as error:
-                # A fault of ours, or an answer that is not FHIR. Retried alone, the eye behind it is parked.
+                # A fault of ours, or an answer that is not what FHIR says. Alone, the eye behind it shows.
+                left = [one for one in batch if one.eye_id not in outcomes]
+                if len(batch) > 1:
+                    return next(filter(None, (send([one]) for one in left)), None)
                 log.exception("delivery_crashed", destination=self.destination)
-                failed = Failed(f"Isopter could not send this ({type(error).__name__}).", Remedy.RETRY)
-                outcomes.update({one.eye_id: failed for one in batch if one.eye_id not in outcomes})
+                cause = f"Isopter could not send this ({type(error).__name__})."
+                outcomes.update({one.eye_id: Failed(cause, Remedy.WAIT) for one in left})
             return None
 
         batches = [due[start : start + self._batch] for start in range(0, len(due), self._batch)]

@@ -25,15 +25,15 @@ class Outgoing(Clinic):
         with self._monkeypatch.context() as patch:
             for name, value in (self._defaults | settings).items():
                 patch.setenv(f"ISOPTER_{name.upper()}", str(value))
-            self.deliverer = Deliverer(self.db, self.settings)
-        return self.deliverer
+            (self.route,) = Deliverer(self.db, self.settings).routes
+        return self.route
 
     def deliver(self, rounds=1):
         """Each round after the first comes as if every pause had passed."""
         for number in range(rounds):
             if number:
                 self.skip_pauses()
-            while self.deliverer.run():
+            while self.route.run():
                 pass
 
     def skip_pauses(self):

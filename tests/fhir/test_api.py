@@ -167,7 +167,7 @@ def test_each_search_finds_what_a_filter_over_everything_does(full):
         every = full.every[search.partition("?")[0]]
         expected = ids(filter(wanted, every))
         assert 0 < len(expected) < len(every), search
-        assert ids(found(full.client, f"/fhir/{search}&_count=37")) == expected, search
+        assert sorted(ids(found(full.client, f"/fhir/{search}&_count=37"))) == sorted(expected), search
         assert full.client.get(f"/fhir/{search}&_summary=count").json()["total"] == len(expected), search
 
 

@@ -42,6 +42,9 @@ OUTAGES = {
     "sign-in page": lambda call: httpx.Response(200, text="<form>"),
     "failing": lambda call: refusal(500),
     "disk full": lambda call: refusal(500) if call.has_results else None,
+    "nonsense": lambda call: httpx.Response(
+        200, json={"resourceType": "Bundle", "type": "searchset", "entry": 1}
+    ),
     "half an answer": lambda call: httpx.Response(200, json={"resourceType": "Bundle"}),
 }
 
@@ -147,7 +150,7 @@ def test_a_write_that_lands_late_never_overtakes_a_newer(hospital, earlier_resul
 @sqlite_alone
 def test_a_worker_that_lost_its_lease_writes_the_newer_result_or_nothing(hospital):
     (who,) = admit(hospital, 1)
-    stalled = hospital.deliverer
+    stalled = hospital.route
 
     def overtake(call):
         if call.has_results:

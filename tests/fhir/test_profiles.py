@@ -69,7 +69,6 @@ def test_every_part_of_an_assessment_shows_in_some_risk_assessment(varied):
         "absent": {},
     }
     blank |= {name: [] for name, value in blank.items() if value is msgspec.NODEFAULT}
-    blank["device_md"] = True
 
     def shown(version, **changes):
         assessment = msgspec.structs.replace(version.result.assessment, **changes)
