@@ -45,7 +45,7 @@ class Query(Struct, frozen=True):
     view: View = View.REVIEW
     order: Order = Order.URGENCY
     flag: FlagCode | None = None
-    search: str = ""  # every word must be in the name or number
+    patients: Sequence[str] | None = None  # their ids
 
 
 class Row(NamedTuple):
@@ -102,7 +102,8 @@ def searchable(*parts: str | None) -> str:
 
 def _views() -> dict[View, sa.ColumnElement[bool]]:
     today = date.today()
-    followed = ~eyes.c.deceased & (eyes.c.last_test >= today - FOLLOWED_FOR)
+    # Negated, so that SQLite scans the table: most eyes match, and the index on the date is slower.
+    followed = ~(eyes.c.deceased | (eyes.c.last_test < today - FOLLOWED_FOR))
     return {
         View.REVIEW: eyes.c.task == TaskState.OPEN.value,
         View.OVERDUE: (eyes.c.next_test < today) & followed,
@@ -114,24 +115,25 @@ def _views() -> dict[View, sa.ColumnElement[bool]]:
     }
 
 
-def _named(search: str) -> sa.ColumnElement[bool]:
+def named(db: Database, search: str, most: int) -> list[str]:
+    """The patients whose name or number holds every word. A retired number finds its survivor."""
     words = searchable(search).split()[:_MOST_WORDS]
-    return sa.and_(*(patients.c.search.contains(word) for word in words)) if words else sa.false()
+    query = sa.select(sa.func.coalesce(patients.c.merged_into, patients.c.id)).limit(most)
+    with db.read() as connection:
+        return list(connection.scalars(query.where(*map(patients.c.search.contains, words)))) if words else []
 
 
 def _conditions(query: Query) -> list[sa.ColumnElement[bool]]:
     chosen = [~eyes.c.withdrawn]
     if query.flag:
         chosen.append(eyes.c.flags.contains(f" {query.flag} "))
-    if query.search:
-        # A number that was merged away still finds its patient.
-        found = sa.select(sa.func.coalesce(patients.c.merged_into, patients.c.id)).where(_named(query.search))
-        chosen.append(eyes.c.patient_id.in_(found))
+    if query.patients is not None:
+        chosen.append(eyes.c.patient_id.in_(query.patients))
     return chosen
 
 
 def counts(db: Database, query: Query) -> dict[View, int]:
-    """How many eyes each view holds, under the query's flag and search."""
+    """How many eyes each view holds, under the query's flag and patients."""
     views = _views()
     counted = [view for view in views if view is not View.APART]
     tally = sa.select(*(sa.func.count().filter(views[view]) for view in counted)).select_from(eyes)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
 from functools import cached_property
 from typing import NamedTuple
 
@@ -218,11 +218,13 @@ class EyeView:
         return found
 
     @property
-    def proposed_baseline(self) -> Surgery | None:
-        """The newest operation that has tests before it in the trend."""
-        fields, baseline = self.selection.fields, self.history.baseline or date.min
-        spanned = (s for s in self.history.surgeries if fields and s.day > max(fields[0].day, baseline))
-        return max(spanned, key=lambda surgery: surgery.day, default=None)
+    def proposed_baseline(self) -> tuple[Surgery, date] | None:
+        """The last operation that the trend spans, and the next day: a test that same day came first."""
+        if not self.selection.fields:
+            return None
+        start = max(self.selection.fields[0].day, self.history.baseline or date.min)
+        spanned = [surgery for surgery in self.history.surgeries if start <= surgery.day < date.today()]
+        return (spanned[-1], spanned[-1].day + timedelta(days=1)) if spanned else None
 
     @property
     def follow_up(self) -> str:

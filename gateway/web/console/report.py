@@ -1,6 +1,7 @@
 """The one-page report: HTML that needs no other file, to print or to file in the chart."""
 
 from collections.abc import Iterable
+from itertools import accumulate
 
 from markupsafe import Markup
 
@@ -8,7 +9,18 @@ from gateway.chart import Chart
 from gateway.web.console import pages
 from gateway.web.console.drawing.timeline import timelines
 from gateway.web.console.eye import views
-from ml.results import Assessment
+from ml.results import Assessment, Flag
+
+_FLAG_ROOM, _FLAG_OVERHEAD = (
+    880,
+    45,
+)  # in characters; a flag also takes its name and the rest of its last line
+
+
+def _fitting(flags: list[Flag]) -> int:
+    """How many flags are written out. The rest are only named, so that the worst case still fits the page."""
+    lengths = accumulate(len(flag.text) + _FLAG_OVERHEAD for flag in flags)
+    return sum(length <= _FLAG_ROOM - _FLAG_OVERHEAD * len(flags) / 2 for length in lengths)
 
 
 def style() -> str:
@@ -28,7 +40,11 @@ def reports(patients: Iterable[tuple[Chart, Iterable[Assessment]]]) -> str:
 def _sheet(chart: Chart, assessments: Iterable[Assessment], behind: bool) -> Markup:
     eyes = views(chart, {found.eye: found for found in assessments})
     drawn = timelines([view for view in eyes.values() if view], squeeze=0.76)
-    return Markup(pages.render("report_sheet.html", chart=chart, eyes=eyes, timelines=drawn, behind=behind))
+    return Markup(
+        pages.render(
+            "report_sheet.html", chart=chart, eyes=eyes, timelines=drawn, behind=behind, fitting=_fitting
+        )
+    )
 
 
 def _document(sheets: list[Markup]) -> str:

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, HTTPException, Query, Request, Response
 from pydantic import Field
 
 from gateway.store import charts, results, worklist
+from gateway.store.database import Database
 from gateway.store.worklist import Order, Row, View
 from gateway.web.console import replies
 from gateway.web.console.eye import EyeView
@@ -18,6 +19,7 @@ from ml.results import FlagCode
 router = APIRouter()
 
 PAGE = 20
+MOST_FOUND = 2000
 _BATCH = 500
 # A title, and what the list holds.
 _VIEWS = {
@@ -48,15 +50,20 @@ class Wanted(Filled):
     q: str = Field("", max_length=200)
     page: int = Field(1, ge=1, le=1_000_000)
 
-    def query(self) -> worklist.Query:
+    def query(self, db: Database) -> worklist.Query:
         view = self.view or (View.EVERYONE if self.q else View.REVIEW)
         order = self.order or (Order.DUE if view is View.OVERDUE else Order.URGENCY)
-        return worklist.Query(view, order, self.flag, self.q)
+        patients = worklist.named(db, self.q, MOST_FOUND + 1) if self.q else None
+        if patients and len(patients) > MOST_FOUND:
+            raise HTTPException(
+                400, f"Over {MOST_FOUND:,} patients match. Go back, and type more of the name."
+            )
+        return worklist.Query(view, order, self.flag, patients)
 
 
 @router.get("/")
 def show(request: Request, gateway: Context, caller: Reader, wanted: Annotated[Wanted, Query()]) -> Response:
-    db, query = gateway.db, wanted.query()
+    db, query = gateway.db, wanted.query(gateway.db)
     counts = worklist.counts(db, query)
     pages = max(-(-counts[query.view] // PAGE), 1)
     number = min(wanted.page, pages)
@@ -68,7 +75,7 @@ def show(request: Request, gateway: Context, caller: Reader, wanted: Annotated[W
         if (chart := loaded.get(row.patient_id)) and (version := versions.get(row.id)):
             history, found = chart.history(Eye(row.eye)), version.result.assessment
             listed.append((row, chart, found, history and EyeView(chart, history, found)))
-    awaited = worklist.awaited(db, query.search) if query.search else []
+    awaited = worklist.awaited(db, wanted.q) if wanted.q else []
     caller.audit("worklist", [*chosen.values(), *awaited], query.view)
     choices = {"views": _VIEWS, "orders": _ORDERS, "flags": list(FlagCode), "wanted": wanted, "query": query}
     paging = {"counts": counts, "number": number, "pages": pages}
@@ -79,7 +86,7 @@ def show(request: Request, gateway: Context, caller: Reader, wanted: Annotated[W
 
 @router.get("/console/worklist.csv")
 def export(gateway: Context, caller: Reader, wanted: Annotated[Wanted, Query()]) -> Response:
-    query = wanted.query()
+    query = wanted.query(gateway.db)
     chosen = worklist.find(gateway.db, query)
     batches = [chosen[start : start + _BATCH] for start in range(0, len(chosen), _BATCH)]
     for batch in batches:

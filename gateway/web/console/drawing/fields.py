@@ -6,6 +6,7 @@ import zlib
 from base64 import b64encode
 from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,11 +19,14 @@ from ml.clinical.anatomy import sectors
 from ml.clinical.events import OUT_OF_RANGE
 from ml.clinical.exams import Eye
 from ml.clinical.grids import BLIND_SPOT, GRIDS, Pattern
+from ml.clinical.indices import Levels
+from ml.clinical.surface import Floats
 from ml.clinical.trends import Pointwise
 from ml.results import PointIntervals
 
 Values = Sequence[float | None] | NDArray[Any]
 
+_UNMEASURED = -9  # a level that has no symbol
 _STEP = 6  # between neighbouring points, in the picture's units
 _PIXELS = 60  # a greyscale's width
 # The grey of each whole dB. As on a printout, a healthy field is nearly white.
@@ -170,19 +174,16 @@ def _stamps(kind: str, pattern: Pattern, eye: Eye) -> dict[int, list[tuple[str, 
     }
 
 
-def symbols(kind: str, pattern: Pattern, eye: Eye, levels: Values, measured: Values, label: str) -> Markup:
-    """`kind` is "probability" (Indices' levels) or "change" (GPA-style marks)."""
-    where: dict[int, list[int]] = {}
-    listed = np.asarray(levels).tolist()
-    for point, _ in _present(pattern, measured):
-        where.setdefault(listed[point], []).append(point)
+def symbols(kind: str, pattern: Pattern, eye: Eye, levels: Levels, measured: Floats, label: str) -> Markup:
+    """`kind` is "probability" or "change" (GPA-style marks). NaN in `measured` is a gap."""
+    shown = np.where(np.isnan(measured), _UNMEASURED, levels)
     stamps = _stamps(kind, pattern, eye)
     parts = [
-        path(name, "".join([steps[point] for point in points]))
-        for level, points in where.items()
+        path(name, "".join(compress(steps, (shown == level).tolist())))
+        for level in sorted(stamps.keys() & set(shown.tolist()))
         for name, steps in stamps[level]
     ]
-    marked = sum(len(points) for level, points in where.items() if level > 0)
+    marked = np.count_nonzero(shown > 0)
     return _field(kind, _layout(pattern, eye), eye, f"{label}: {marked} points marked", over="".join(parts))
 
 

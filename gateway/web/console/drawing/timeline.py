@@ -108,7 +108,8 @@ def _heading(panel: Panel, trends: list[Trend], top: float) -> str:
             title += f" ({main.instrument[:14]})"
         if line := main.line:
             interval = wording.span(Interval(line.rate, line.low, line.high))
-            plain = f"regression {wording.signed(line.rate)} a year ({interval})"
+            name = "regression" if line.established else "early estimate"
+            plain = f"{name} {wording.signed(line.rate)} a year ({interval})"
     return text(LEFT, top - 7, title, "heading") + text(RIGHT, top - 7, plain, "end")
 
 

@@ -1,0 +1,50 @@
+import httpx
+
+from ml.clinical.exams import Eye
+from tests.support.console import falling
+
+SERVICE = "/cds-services/glaucoma-progression"
+
+
+def call(clinic, number, system="https://hospital.example/mrn", **changes):
+    patient = {"resourceType": "Patient", "id": "77", "identifier": [{"system": system, "value": number}]}
+    body = {
+        "hook": "patient-view",
+        "hookInstance": "0b7a1c9e-52f4-4c0e-9d57-3f1f6f0f2a11",
+        "context": {"userId": "Practitioner/1", "patientId": "77"},
+        "prefetch": {"patient": patient},
+    }
+    return clinic.gateway.http.post(SERVICE, json=body | changes)
+
+
+def test_discovery_asks_for_the_patient_and_needs_a_token(clinic):
+    (service,) = clinic.gateway.http.get("/cds-services").json()["services"]
+    assert (service["hook"], f"/cds-services/{service['id']}") == ("patient-view", SERVICE)
+    assert service["prefetch"] == {"patient": "Patient/{{context.patientId}}"}
+    assert httpx.get(f"{clinic.gateway.url}/cds-services").status_code == 401
+    assert httpx.post(clinic.gateway.url + SERVICE, json={}).status_code == 401
+
+
+def test_each_eye_gets_a_card_the_more_pressing_first(clinic):
+    patient = clinic.admit([*falling(0), *falling(eye=Eye.OS)])
+    worse, stable = call(clinic, patient.number).json()["cards"]
+    assert worse["summary"].startswith("Left eye: Likely worsening") and len(worse["summary"]) < 140
+    assert (worse["indicator"], stable["indicator"]) == ("warning", "info")
+    assert "**Rapid worsening.**" in worse["detail"]
+    assert worse["links"] == [
+        {"label": "Open the fields", "url": clinic.gateway.url + patient.url, "type": "absolute"}
+    ]
+
+
+def test_the_same_number_from_another_authority_gets_no_card(clinic):
+    patient = clinic.admit(falling())
+    for system in "https://elsewhere.example/mrn", None:
+        assert call(clinic, patient.number, system).json() == {"cards": []}
+
+
+def test_a_call_that_does_not_settle_who_the_patient_is_is_refused(clinic):
+    assert call(clinic, "1", prefetch=None).status_code == 412
+    assert call(clinic, "1", prefetch={"patient": None}, fhirServer=clinic.gateway.url).status_code == 412
+    assert call(clinic, "1", context={"patientId": "78"}).status_code == 400
+    assert call(clinic, "1", context={"patientId": "../metadata"}).status_code == 400
+    assert call(clinic, "1", hook="order-sign").status_code == 400

@@ -1,0 +1,116 @@
+"""What the pages say when things are empty, odd, late or wrong."""
+
+import re
+from datetime import date, timedelta
+
+import pytest
+from msgspec.structs import replace
+
+from gateway.hl7.writer import oru
+from gateway.identity import PatientId
+from gateway.store import parked, worklist
+from gateway.store.queue import PATIENTS
+from gateway.web.console.report import report
+from ml.clinical.exams import Exam, Eye, Strategy
+from ml.clinical.grids import GRIDS, Pattern
+from ml.results import Flag, FlagCode
+from ml.simulate.patients import Story
+from tests.support.console import Clinic, falling
+from tests.support.gateway import Gateway
+
+
+def series(pattern, layer="sensitivity", level=25.0, **others):
+    return [
+        Exam(Eye.OS, date.today() - timedelta(300 * n), pattern=pattern, **{layer: points}, **others)
+        for n in range(4)
+        for points in [tuple(level - (place + n) % 3 for place in range(len(GRIDS[pattern])))]
+    ]
+
+
+ODD = {pattern.value: series(pattern) for pattern in Pattern} | {
+    "deviations alone": series(Pattern.P24_2, "total_deviation", -3.0),
+    "blind": series(Pattern.P24_2, level=2.0),
+    "SWAP alone": series(Pattern.P24_2, strategy=Strategy.SWAP),
+    "OCT alone": [Exam(Eye.OD, date.today(), values={f"rnfl_clock{hour}": 80.0 for hour in range(1, 13)})],
+    "pressure alone": [Exam(Eye.OD, date.today(), values={"iop": 31.0})],
+}
+
+
+@pytest.mark.parametrize("kind", ODD)
+def test_every_kind_of_eye_has_all_its_pages(clinic, kind):
+    patient = clinic.admit(ODD[kind])
+    entry = patient.chart.exams[-1]
+    exam, message = f"{patient.url}/exams/{entry.observation_id}", f"/console/messages/{entry.messages[0]}"
+    for url in patient.url, f"{patient.url}/report", f"/?q={patient.number}", exam, message:
+        text = clinic.gateway.http.get(url).raise_for_status().text
+        assert patient.number in text and not re.search(
+            r"\b(nan|None)\b(?! received)", re.sub('href=".*?"', "", text)
+        )
+
+
+def test_a_long_series_shows_its_baselines_and_newest_fields_and_the_rest_on_request(clinic):
+    patient = clinic.admit(falling(-0.5, 40))
+    exams = [entry.observation_id for entry in patient.chart.exams]
+    short, whole = (clinic.gateway.http.get(patient.url + query).text for query in ("", "?every=true"))
+    assert [exam for exam in exams if exam in short] == exams[:2] + exams[-28:]
+    assert all(exam in whole for exam in exams)
+
+
+def test_a_report_with_every_flag_still_fits_one_page(clinic, browser):
+    patient, page = clinic.admit_story(Story.RAPID), browser()
+    flags = [Flag(code, "As long as the longest of the flags. " * 5) for code in FlagCode]
+    found = [replace(patient.result(eye).assessment, flags=flags) for eye in Eye]
+    page.set_content(report(patient.chart, found, behind=True))
+    assert len(re.findall(rb"/Type /Page\b", page.pdf(format="Letter"))) == 1
+
+
+def test_every_answer_carries_the_security_headers_and_no_error_quotes_the_request(clinic):
+    for url, status in (
+        ("/", 200),
+        ("/console/patients/Secret", 404),
+        ("/?page=Secret", 400),
+        ("/fhir/metadata", 200),
+    ):
+        answer = clinic.gateway.http.get(url)
+        assert answer.status_code == status and "Secret" not in answer.text
+        assert "default-src 'none'" in answer.headers["content-security-policy"]
+        assert (answer.headers["x-content-type-options"], answer.headers["cache-control"]) == (
+            "nosniff",
+            "no-store",
+        )
+
+
+def test_a_result_behind_its_exams_says_so_wherever_it_is_shown(tmp_path):
+    from workers.assess import Assessor
+
+    with Gateway(tmp_path, "--no-worker") as gateway:
+        clinic, get = Clinic(gateway), lambda url: gateway.http.get(url).raise_for_status().text
+        assert "No results yet" in get("/") and "Nothing to score yet" in get("/console/model")
+        assert "No worker is running" in get("/console/senders")
+
+        who, (*early, last) = PatientId("HOSPITAL", "1"), falling()
+        url = f"/console/patients/{who.id}"
+        gateway.send(*(oru(exam, who) for exam in early))
+        assert "no result yet" in get("/?q=1") and "Not assessed yet" in get(url)
+        Assessor(clinic.db).run()
+        shown = "/", url, f"{url}/report"
+        assert not any("out of date" in get(page).lower() for page in shown)
+        gateway.send(oru(last, who))
+        assert all("out of date" in get(page).lower() for page in shown)
+
+        lease = PATIENTS.claim(clinic.db, 1)
+        with clinic.db.write() as connection:
+            PATIENTS.fail(connection, lease, {who.id: "OD: a fault"}, park=True)
+        assert "could not be assessed" in get(url) and "OD: a fault" in get("/console/parked")
+        clinic.signed_in("admin").act("/console/parked/retry", work="eye", id=who.id)
+        assert worklist.lag(clinic.db, [who.id]) is worklist.Lag.WAITING
+
+
+def test_dismissing_takes_only_the_message_that_was_named(clinic):
+    clinic.gateway.send("MSH|^~\\&|NOISE one", "MSH|^~\\&|NOISE two")
+    before = [item.id for item in parked.listing(clinic.db, parked.Work.MESSAGE)]
+    admin = clinic.signed_in("admin")
+    assert "NOISE two" in admin.get(f"/console/messages/{before[-1]}").text
+    admin.act("/console/parked/dismiss", work="message")
+    admin.act("/console/parked/dismiss", work="message", id=before[-1])
+    assert [item.id for item in parked.listing(clinic.db, parked.Work.MESSAGE)] == before[:-1]
