@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import structlog
 import uvicorn
 
-from gateway import metrics
+from gateway import destinations, metrics
 from gateway.hl7 import listener as mllp
 from gateway.hl7.reader import Reader
 from gateway.intake import Intake
@@ -53,7 +53,7 @@ async def running(settings: Settings, db: Database, wake: Callable[[], None]) ->
     security = Security()
     security.check(settings.host)
     # A wrong setting must stop the start, and not the first request or sweep that reads it.
-    IssuerSettings(), Retention()
+    IssuerSettings(), Retention(), destinations.configured(db, settings)
     if backup.was_moved(db):
         raise IsopterError("This database was moved to PostgreSQL. Set ISOPTER_DATABASE_URL to the new one.")
     tokens.ensure_admin(db, settings)

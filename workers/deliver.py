@@ -7,14 +7,13 @@ from datetime import UTC, datetime
 
 import structlog
 
-from gateway.delivery import Delivered, DeliverySettings, Due, Failed, Outcome, Remedy, Sender, Unavailable
-from gateway.fhir.writeback import WriteBack, WriteBackSettings
+from gateway import destinations
+from gateway.delivery import Delivered, Due, Failed, Outcome, Remedy, Sender, Unavailable
 from gateway.identity import stable_id
 from gateway.settings import Settings
 from gateway.store import notes, outbox
 from gateway.store.database import Database, StoreUnavailable
 from gateway.store.queue import LEASE_SECONDS, Lease
-from workers.oru import OruSender, OruSettings
 
 log = structlog.get_logger()
 
@@ -27,12 +26,7 @@ CATCH_UP_SECONDS = 60.0
 
 class Deliverer:
     def __init__(self, db: Database, settings: Settings) -> None:
-        models = DeliverySettings().sent_models
-        senders: list[Sender] = []
-        if (server := WriteBackSettings()).fhir_url:
-            senders.append(WriteBack(db, settings, server, models))
-        if (receiver := OruSettings()).oru_host:
-            senders.append(OruSender(db, receiver, models))
+        senders = destinations.configured(db, settings)
         self.routes = [Route(db, sender) for sender in senders]
         self.destinations = [sender.destination for sender in senders]
 
