@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Raw, Struct
 from pydantic import BaseModel, ValidationError
 
-from gateway.fhir.terms import OWN_TAG
+from gateway.fhir.terms import IDENTIFIERS, OWN_TAG
 from gateway.findings import Unreadable
 
 T = TypeVar("T")
@@ -183,8 +183,14 @@ class Resource:
     @property
     def is_echo(self) -> bool:
         """Whether Isopter itself wrote it to the hospital's server."""
-        own = _Tag(**OWN_TAG)
-        return len(self._meta.tag) < MAX_RESOURCE_VALUES and own in decode(self._meta.tag, list[_Tag], "meta")
+        tags = decode(self._meta.tag, list[_Tag], "meta") if len(self._meta.tag) < MAX_RESOURCE_VALUES else []
+        if self.kind == "Patient":
+            # Isopter only ever creates one. A later version is the hospital's, though the tag stays on.
+            return _Tag(**OWN_TAG) in tags and self._meta.version_id in ("", "1")
+        if self.kind == "Observation" and self.base.startswith("http"):
+            # Some servers drop tags.
+            tags += decode(self.fields().get("identifier", b"[]"), list[_Tag], "identifier")
+        return _Tag(**OWN_TAG) in tags or _Tag(IDENTIFIERS) in tags
 
     @property
     def digest(self) -> bytes:

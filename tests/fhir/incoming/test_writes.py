@@ -299,6 +299,13 @@ def test_the_hook_does_not_make_the_server_retry_what_is_held(site):
     )
 
 
+def test_isopters_own_copy_is_known_even_without_its_tag(site):
+    site.post(field())
+    (shown,) = site.http.get("/fhir/Observation").json()["entry"]
+    assert site.put(shown["resource"], f"hook/Observation/{shown['resource']['id']}").status_code == 200
+    assert site.states() == ["read"]
+
+
 def test_every_reply_is_valid_fhir(site, validator):
     replies = [
         site.post(field(eye=None)),
