@@ -11,6 +11,7 @@ from gateway.readers import Readers
 from gateway.store import parked, record, rows
 from gateway.store.database import Database
 from gateway.tables.revisions import Revisions, mends, row_report
+from ml.errors import IsopterError
 
 # Each batch is one transaction that live ACKs may have to wait for.
 _BATCH = 200
@@ -27,11 +28,15 @@ class Tally(Struct):
     skipped: Counter[str] = field(default_factory=Counter)  # by cause
     revised: int = 0  # of those read, rows that take an earlier row's place
     mended: int = 0  # rows held by earlier imports, which this one has put right
+    unnamed: bool = False  # some patients fell to a default authority that nobody chose
 
 
 class Import:
-    def __init__(self, db: Database, readers: Readers) -> None:
+    """`unchosen` is the default authority, if nobody has chosen it."""
+
+    def __init__(self, db: Database, readers: Readers, unchosen: str | None = None) -> None:
         self.tally = Tally()
+        self._unchosen = unchosen
         self._db = db
         self._reader = readers.of(Format.TABLE)
         self._held_rows = rows.held(db)
@@ -41,10 +46,27 @@ class Import:
     def run(self, arrivals: Iterable[Arrival]) -> Iterator[Tally]:
         """Yields after each commit."""
         for batch in _batches(arrivals):
+            if self._unchosen and not self.tally.unnamed:
+                self._check_authority(batch)
             self._store(batch)
             yield self.tally
         if mended := self._mended - self._held_again:
             self.tally.mended = parked.dismiss(self._db, parked.Work.MESSAGE, list(map(str, mended)))
+
+    def _check_authority(self, batch: list[Arrival]) -> None:
+        """Exams filed under an authority that no feed uses would give their patients a second chart."""
+        self.tally.unnamed = any(
+            fact.patient.authority == self._unchosen
+            for arrival in batch
+            if arrival.format in (Format.TABLE, Format.DICOM)
+            for fact in arrival.reading.facts
+        )
+        if self.tally.unnamed and (known := rows.authorities(self._db)) and self._unchosen not in known:
+            raise IsopterError(
+                f"These files do not say whose patient numbers they hold, and the store's are those of"
+                f" {', '.join(known[:5])}. Say which, as with ISOPTER_DEFAULT_AUTHORITY={known[0]} or,"
+                f" for tables, --authority {known[0]}. Choose {self._unchosen} to keep them apart."
+            )
 
     def _store(self, batch: list[Arrival]) -> None:
         keys = {report.key for arrival in batch if (report := row_report(arrival))}

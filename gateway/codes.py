@@ -55,6 +55,7 @@ PATTERNS = {
     Code(DCM, "111802"): Pattern.P30_2,
     Code(OURS, "24-2C"): Pattern.P24_2C,
     Code(OURS, "G1"): Pattern.G1,
+    Code(DCM, "111810"): Pattern.G1,
 }
 STRATEGIES = {
     Code(DCM, "111815"): Strategy.SITA_STANDARD,
@@ -64,8 +65,11 @@ STRATEGIES = {
     Code(DCM, "111819"): Strategy.FASTPAC,
     Code(OURS, "DYNAMIC"): Strategy.DYNAMIC,
     Code(OURS, "TOP"): Strategy.TOP,
+    Code(DCM, "111826"): Strategy.DYNAMIC,
+    Code(DCM, "111825"): Strategy.TOP,
     Code(DCM, "111816"): Strategy.SWAP,
     **dict.fromkeys(_codes(SCT, "360156006") + _codes(DCM, "111822 111823 111824"), Strategy.SCREENING),
+    **dict.fromkeys(_codes(DCM, "111828 111829"), Strategy.SCREENING),  # the Octopus's level tests
 }
 
 _STANDARD = {

@@ -90,18 +90,22 @@ class Files:
 
     def _read(self, name: str, format: Format, bodies: Iterator[tuple[str, bytes]]) -> Iterator[Arrival]:
         reader = self.readers.of(format)
-        while True:
-            try:
-                where, body = next(bodies)
-            except StopIteration:
-                return
-            except (OSError, IsopterError) as error:
-                self._fail(f"{name}: {error.strerror if isinstance(error, OSError) else error}")
-                return
+        for where, body in self._until_fault(name, bodies):
             arrival = Arrival(format, body, reader.read(body), ", ".join(filter(None, (name, where))))
             if arrival.reading.problems:
                 self._fail(f"{arrival.origin}: {'; '.join(map(str, arrival.reading.problems))}")
             yield arrival
+
+    def _until_fault(self, name: str, bodies: Iterator[tuple[str, bytes]]) -> Iterator[tuple[str, bytes]]:
+        fault = "the file holds no message"
+        try:
+            for body in bodies:
+                fault = ""
+                yield body
+        except (OSError, IsopterError) as error:
+            fault = str(error.strerror if isinstance(error, OSError) else error)
+        if fault:
+            self._fail(f"{name}: {fault}")
 
     def _split(self, path: Path, format: Format) -> Iterator[tuple[str, bytes]]:
         if format is Format.TABLE:
@@ -136,7 +140,11 @@ class Files:
         for cause, origins in skipped.items():
             others = f" and {len(origins) - 1} more" if len(origins) > 1 else ""
             self._notify(f"{origins[0]}{others}: skipped: {cause}")
-        return [chart for chart in fold(facts).values() if chart.exams]
+        charts = [chart for chart in fold(facts).values() if chart.exams]
+        if len({chart.patient.number for chart in charts}) < len(charts):
+            names = ", ".join(sorted({chart.patient.authority for chart in charts}))
+            self._notify(f"a number under two authorities ({names}) is two patients; see --authority")
+        return charts
 
 
 def read_histories(paths: Iterable[Path | str], fail: Tell = refuse) -> list[tuple[str, History]]:

@@ -114,7 +114,7 @@ def assess_charts(
         batch = [(chart, chart.histories()) for chart in charts[start : start + _PATIENTS_AT_ONCE]]
         found = iter(models.assess([history for _, eyes in batch for history in eyes], loaded, horizons))
         for chart, eyes in batch:
-            named = {"patient_id": chart.patient.number, "authority": chart.patient.authority}
+            named: dict[str, Any] = {"patient_id": chart.patient.number, "authority": chart.patient.authority}
             yield chart, [EyeAssessment(**msgspec.structs.asdict(next(found)) | named) for _ in eyes]
 
 

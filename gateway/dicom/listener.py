@@ -141,7 +141,7 @@ class _Server(ThreadedAssociationServer):
         def limited(size: int) -> Any:
             nonlocal left
             if (left := left - size) < 0:
-                _refused("too large", event.address[0])
+                _refused("too large", event.assoc.requestor.address)
                 raise ConnectionAbortedError
             return receive(size)
 

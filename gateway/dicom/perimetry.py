@@ -21,15 +21,12 @@ class NotAssessed(Exception):
 # Keyed by value alone: Zeiss's scheme goes by several names, and older devices write SNOMED's SRT codes.
 _PATTERNS = {code.code: pattern for code, pattern in standard.PATTERNS.items()} | {
     "OPVTP128": Pattern.P24_2C,
-    "111810": Pattern.G1,
     "111806": Pattern.P30_2,  # Central 76, which screens the 30-2's places
 }
 _OTHER_PATTERNS = {"OPVTP117", "OPVTP118", *map(str, range(111803, 111815))} - _PATTERNS.keys()
 _STRATEGIES = {code.code: strategy for code, strategy in standard.STRATEGIES.items()} | {
     "OPVTS101": Strategy.SITA_FASTER,
-    "111825": Strategy.TOP,
-    "111826": Strategy.DYNAMIC,
-    **dict.fromkeys(("R-42453", "111828", "111829"), Strategy.SCREENING),
+    "R-42453": Strategy.SCREENING,
 }
 _WHITE, _BLUE = {"371251000", "G-A12B"}, {"405738005", "G-A12F"}
 _VFI = "111852"

@@ -22,7 +22,7 @@ def _titles(value: object) -> object:
 class Dicom(Section):
     dicom_callers: Annotated[tuple[Title, ...], NoDecode, BeforeValidator(_titles)] = ()
     # pynetdicom polls each association from two threads, which take time from the other listeners.
-    dicom_max_associations: int = Field(16, gt=0)
-    dicom_idle_seconds: float = Field(60, gt=0)
+    dicom_max_associations: int = Field(default=16, gt=0)
+    dicom_idle_seconds: float = Field(default=60, gt=0)
     # A perimeter's Issuer of Patient ID -> the authority's name in HL7.
     dicom_issuers: dict[str, str] = Field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""What earlier imports stored of a table's rows."""
+"""What an import needs to know of the store: earlier rows of tables, and whose patients it holds."""
 
 from collections.abc import Collection
 
@@ -8,11 +8,10 @@ from gateway.facts import Report
 from gateway.messages import Format
 from gateway.store.database import Database
 from gateway.store.record import decode_fact
-from gateway.store.schema import facts, messages
+from gateway.store.schema import facts, messages, patients
 from gateway.store.status import HELD
 
-_WANTED = sa.bindparam("wanted", expanding=True)
-_REPORTS = sa.select(facts.c.fact).where(facts.c.key.in_(_WANTED))
+_REPORTS = sa.select(facts.c.fact).where(facts.c.key.in_(sa.bindparam("wanted", expanding=True)))
 _HELD = (
     sa.select(facts.c.patient_id, messages.c.id, messages.c.body)
     .join_from(messages, facts, facts.c.message_id == messages.c.id)
@@ -35,3 +34,8 @@ def held(db: Database) -> dict[str, dict[int, bytes]]:
         for patient_id, message_id, body in connection.execute(_HELD):
             found.setdefault(patient_id, {})[message_id] = body
     return found
+
+
+def authorities(db: Database) -> list[str]:
+    with db.read() as connection:
+        return sorted(connection.scalars(sa.select(patients.c.authority).distinct()))

@@ -51,6 +51,7 @@ def plain(cell: str) -> str:
     return "" if text.lower() in _EMPTY else text
 
 
+@lru_cache(maxsize=2**15)
 def patient_number(text: str) -> str:
     if re.fullmatch(r"\d(?:[.,]\d+)?e\+\d+", text, re.I):
         raise Unreadable(f"a spreadsheet has rounded {text}; format the column as text and export it again")

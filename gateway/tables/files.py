@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import date, timedelta
 from enum import StrEnum
+from functools import lru_cache
 from pathlib import Path
 
 from msgspec import Struct
@@ -19,6 +20,7 @@ from gateway.tables.reader import Row, encode
 from gateway.tables.rows import ONE_CELL_OVER, UWHVF, Notify, rows
 from gateway.tables.sheets import WORKBOOKS, Cells, sheets
 from ml.clinical.exams import DAYS_PER_YEAR, MEASURES, Kind
+from ml.clinical.grids import Pattern
 
 SUFFIXES = WORKBOOKS | {".csv", ".tsv", ".tab"}
 _PERCENTAGES = [name for name, measure in MEASURES.items() if measure.unit == "%"]
@@ -105,13 +107,14 @@ class _Survey:
             if text := said.get(column):
                 met_words.add(text)
         for name in _PERCENTAGES:
-            if name not in self._whole and (value := cells.decimal(said.get(name, ""))):
+            if name in said and name not in self._whole and (value := cells.decimal(said[name])):
                 if value > 1:
                     self._whole.add(name)
                 elif value < 1 or name == "vfi":
                     self._fractions.setdefault(name, f"{where}, column {name}: {said[name]}")
         content = hash((*map(tuple, row.points.values()), *(said.get(n) for n in said if n in MEASURES)))
-        self._visits.append((_patient(row), said.get("date", ""), said.get("age", ""), _test(row), content))
+        test = _test(row.kind(), row.cells["eye"], said.get("time"), said.get("pattern"))
+        self._visits.append((_patient(row), said.get("date", ""), said.get("age", ""), test, content))
 
     def settle(self, notify: Notify) -> None:
         if not self._visits:
@@ -198,7 +201,7 @@ class _Survey:
                 tests[-1] = name = hash((patient, moment, test))
                 if contents.setdefault(name, content) != content:
                     repeated.add(name)
-                if day < earliest.get(patient, date.max):
+                if age and day < earliest.get(patient, date.max):
                     self._births[patient] = cells.estimated_birth(day, cells.age(age))
                     earliest[patient] = day
         self._repeats = {number for number, name in enumerate(tests) if name in repeated}
@@ -215,11 +218,12 @@ class _Survey:
         return _UWHVF_START + timedelta(round((cells.age(age) - self._first_ages[patient]) * DAYS_PER_YEAR))
 
 
-def _test(row: Row) -> int:
+@lru_cache(maxsize=4096)
+def _test(kind: Kind | None, eye: str, time: str | None, pattern: str | None) -> int:
     """What tells a row from the patient's others of that date."""
-    kind, eye, clock, pattern = row.kind(), words.eyes(row.cells["eye"]), None, None
+    clock = grid = None
     with suppress(Unreadable):
-        clock = cells.clock(row.cells["time"]) if row.cells.get("time") else None
+        clock = cells.clock(time) if time else None
     with suppress(Unreadable):
-        pattern = cells.pattern(row.cells.get("pattern") or "24-2") if kind is Kind.FIELD else None
-    return hash((eye, clock, kind, pattern))
+        grid = cells.pattern(pattern) if pattern and kind is Kind.FIELD else Pattern.P24_2
+    return hash((words.eyes(eye), clock, kind, grid))

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 SENDER = "table"
 _BY_SIZE = {len(grid): pattern for pattern, grid in GRIDS.items()}
-_WITHDRAWN = {"": False, "final": False, "withdrawn": True}
+_WITHDRAWN = {"final": False, "corrected": False, "withdrawn": True}
 
 
 class Row(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -126,11 +126,12 @@ class _Said:
         self.problems.append(Problem(f"column {column}", str(cause)))
 
     def take(self, column: str, read: Callable[[str], T]) -> T | None:
-        text = self.row.cells.get(column)
+        if not (text := self.row.cells.get(column)):
+            return None
         try:
-            if text and "\N{REPLACEMENT CHARACTER}" in text:
+            if "\N{REPLACEMENT CHARACTER}" in text:
                 raise Unreadable("the text is not UTF-8; give its encoding, such as --encoding cp1252")
-            return read(text) if text else None
+            return read(text)
         except Unreadable as error:
             self.refuse(column, error)
             return None
@@ -214,6 +215,7 @@ def _fact(
                 patient=patient,
                 person=person,
                 at=at,
+                reported=row.revised,
                 key=key,
                 exact_key=True,
                 status=Status.WITHDRAWN if withdrawn else Status.FINAL,
@@ -236,18 +238,18 @@ def _eye(text: str) -> Eye:
 
 def _withdrawn(text: str) -> bool:
     if text.lower() not in _WITHDRAWN:
-        raise Unreadable(f"{text[:40]!r} is neither final nor withdrawn")
+        raise Unreadable(f"{text[:40]!r} is not final, corrected or withdrawn")
     return _WITHDRAWN[text.lower()]
 
 
 def _last(texts: list[str]) -> int:
-    return max(number for number, text in enumerate(texts, 1) if text)
+    return next(number for number in range(len(texts), 0, -1) if texts[number - 1])
 
 
 def _pattern_by_size(texts: list[str]) -> Pattern:
     if len(texts) not in _BY_SIZE:
         raise Unreadable(f"no pattern has {len(texts)} points; a 24-2 has 54, the blind spot included")
-    if any(_last(texts) <= size < len(texts) for size in _BY_SIZE):
+    if not texts[-1] and any(_last(texts) <= size < len(texts) for size in _BY_SIZE):
         raise Unreadable("the points could be of more than one pattern; add a pattern column")
     return _BY_SIZE[len(texts)]
 

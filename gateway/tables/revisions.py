@@ -35,10 +35,12 @@ class Revisions:
             return arrival
         earlier = self._versions[report.key]
         if earlier:
-            # An older file, imported again, must not undo a correction.
-            if any(_repeats(report, version) for version in earlier):
-                return None
             row = decode(arrival.body)
+            # An older file, imported again, must not undo a correction. A row that calls itself one may.
+            insists = row.cells.get("exam_status", "").lower() == "corrected"
+            rivals = [max(earlier, key=lambda version: version.at)] if insists else earlier
+            if any(_repeats(report, version) for version in rivals):
+                return None
             row.revised = max(self._now, *(version.at + timedelta(microseconds=1) for version in earlier))
             row.partial = not all(_covers(row, _exam(version)) for version in earlier)
             body = encode(row)

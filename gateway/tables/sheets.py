@@ -1,7 +1,7 @@
 """The cells of a CSV file or a workbook, as text, a row at a time."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from itertools import islice
 from pathlib import Path
@@ -86,8 +86,8 @@ def _holds_rows(cell: str, separator: str, width: int) -> bool:
 
 
 def _columns_named(lines: list[str], separator: str) -> int:
-    headers = [read_header(line.split(separator)) for line in lines if not line[:1].isdigit()]
-    return max((len(header.places) for header in headers if header), default=0)
+    headers = (read_header(line.split(separator)) for line in lines if separator in line)
+    return next((len(header.places) for header in headers if header), 0)
 
 
 def _sheet_rows(sheet: CalamineSheet, merges: list[tuple[tuple[int, int], tuple[int, int]]]) -> Cells:
@@ -99,7 +99,8 @@ def _sheet_rows(sheet: CalamineSheet, merges: list[tuple[tuple[int, int], tuple[
         for index in range(top + 1, min(bottom, sheet.total_height) + 1):
             from_above.setdefault(index, []).append(column - sheet.start[1])
     above: list[str] = []
-    for index, values in enumerate(sheet.iter_rows(preserve_errors=True)):
+    rows: Iterator[Sequence[object]] = sheet.iter_rows(preserve_errors=True)
+    for index, values in enumerate(rows):
         row = list(map(as_text, values))
         for column in from_above.get(index, ()):
             if 0 <= column < len(above):

@@ -124,7 +124,8 @@ def import_files(
         raise IsopterError("There are no files to import.")
     db = Database.open(chosen)
     audit.command(db, "import", detail=f"began, with {len(found)} files")
-    job = Import(db, files.readers)
+    named = "default_authority" in chosen.model_fields_set or (authority or "").upper() == "LOCAL"
+    job = Import(db, files.readers, None if named else chosen.default_authority)
     console = Console(stderr=True, soft_wrap=True)
     columns = BarColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
     try:
@@ -140,6 +141,11 @@ def import_files(
         raise typer.Exit(130) from None
     finally:
         print("\n".join(_outcome(job.tally)))
+    if job.tally.unnamed:
+        errors.notify(
+            f"patients were filed under the authority {chosen.default_authority}. Results from a feed that"
+            " names another in PID-3 will not join them. See --authority and ISOPTER_DEFAULT_AUTHORITY."
+        )
     audit.command(db, "import", detail=f"ended: {job.tally.read} read, {job.tally.held} held")
     if errors.failures:
         raise IsopterError(f"{errors.failures:,} could not be read. Fix them and import again.")

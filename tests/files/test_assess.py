@@ -47,7 +47,7 @@ def test_json_has_a_line_for_each_eye_and_nothing_is_stored(path):
         ("<b>8", "OD"),
     ]
     assert [forecast["years"] for forecast in lines[0]["forecast"]] == [0.5, 3]
-    assert lines[2]["md_rate"]["high"] < -1 < lines[0]["md_rate"]["low"]
+    assert lines[2]["md_rate"]["estimate"] < -1 < lines[0]["md_rate"]["estimate"]
     assert (result.exit_code, list(path.parent.iterdir())) == (0, [path])
 
 

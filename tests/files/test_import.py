@@ -83,6 +83,16 @@ def test_a_row_can_be_withdrawn(db, load):
     load(B + ",withdrawn", header=HEADER + ",exam_status")
     load(A, B)
     assert mds(db) == [-1]
+    load(B + ".5")
+    assert mds(db) == [-1, -2.5]
+
+
+@pytest.mark.parametrize("mistake", [B + ",withdrawn", B + ".5,"])
+def test_a_row_marked_corrected_brings_back_its_earlier_values(db, load, mistake):
+    for row in B + ",", mistake, B + ",corrected":
+        assert load(row, header=HEADER + ",exam_status").read == 1
+    assert load(row, header=HEADER + ",exam_status").known == 1
+    assert mds(db) == [-2]
 
 
 @pytest.mark.parametrize(("right", "wrong"), [(",-2", ",-200"), ("OD", "0D"), ("2022", "2202")])
@@ -116,14 +126,27 @@ def test_a_folder_of_every_format_is_loaded_and_audited(tmp_path):
     (folder / "old.csv").write_text(f"{HEADER}\n{A}\n1,OD,2021-02-31,,-1\n")
     (folder / "~$old.xlsx").write_bytes(b"lock")
     (folder / "notes.docx").write_bytes(b"PK")
+    (folder / "lost.hl7").touch()
     os.mkfifo(folder / "pipe")
     running = isopter(tmp_path, "import", folder)
     output, errors = running.communicate(timeout=120)
     assert (running.returncode, output) == (1, "4 new, 0 already stored, 1 held.\n")
     assert "old.csv, line 3: column date" in errors and "notes.docx: not read" in errors
+    assert "lost.hl7: the file holds no message" in errors
     db = Database.open(Settings(data_dir=tmp_path / "data"))
     assert len(chart(db).exams) == 4
     assert [entry.action for entry in audit.search(db, audit.Filter(), 10)] == ["import", "import"]
+
+
+def test_a_table_does_not_silently_start_second_charts_beside_a_feeds(tmp_path):
+    (tmp_path / "feed.hl7").write_bytes(orus(PatientId("HOSPITAL", "1"), fields(1))[0])
+    (tmp_path / "old.csv").write_text(f"{HEADER}\n{A}")
+    isopter(tmp_path, "import", tmp_path / "feed.hl7").communicate(timeout=120)
+    output, errors = isopter(tmp_path, "import", tmp_path / "old.csv").communicate(timeout=120)
+    assert output.startswith("0 new") and "--authority HOSPITAL" in errors
+    isopter(tmp_path, "import", tmp_path / "old.csv", "--authority", "hospital").communicate(timeout=120)
+    (ids,) = charts.patient_ids(db := Database.open(Settings(data_dir=tmp_path / "data")))
+    assert [len(chart.exams) for chart in charts.load(db, ids).values()] == [2]
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
