@@ -129,6 +129,13 @@ def upgrade() -> None:
         sqlite_where=sa.text("state = 'held'"),
         postgresql_where=sa.text("state = 'held'"),
     )
+    op.create_index(
+        "messages_unusual",
+        "messages",
+        ["state", "id"],
+        sqlite_where=sa.text("state != 'read'"),
+        postgresql_where=sa.text("state != 'read'"),
+    )
     op.create_table(
         "notes",
         sa.Column("name", sa.Text(), nullable=False),

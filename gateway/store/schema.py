@@ -70,6 +70,7 @@ messages = Table(
     Column("reply", LargeBinary),
     Column("body", LargeBinary),  # None once expired or erased
     Index("messages_by_sender", "sender", "received"),
+    _partial("messages_unusual", "state", "id", where="state != 'read'"),
     _partial("messages_held", "id", where="state = 'held'"),
 )
 

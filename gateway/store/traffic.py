@@ -1,14 +1,17 @@
-"""Who is sending, how fast, what of theirs is waiting, and who has gone quiet."""
+"""Who is sending, how fast, what of theirs is waiting, who has gone quiet, and the newest messages."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from typing import Any
 
 import sqlalchemy as sa
 from msgspec import Struct
+from msgspec.structs import replace
 
+from gateway.messages import State
 from gateway.store.database import Database
+from gateway.store.messages import Message, Selection, conditions, find
 from gateway.store.schema import Moment, facts, messages, patients
 from gateway.store.status import HELD
 
@@ -70,11 +73,9 @@ def senders(db: Database) -> list[Sender]:
     with db.read() as connection:
         held = _tally(connection, by_sender.where(messages.c.id.in_(sa.select(messages.c.id).where(HELD))))
         waiting = _tally(connection, by_sender.where(messages.c.id.in_(behind)))
-        latest = {}
-        name = connection.scalar(_FIRST)
-        while name is not None:
-            latest[name] = connection.execute(_LAST, {"sender": name}).scalar_one()
-            name = connection.scalar(_NEXT, {"after": name})
+        latest = {
+            name: connection.execute(_LAST, {"sender": name}).scalar_one() for name in _names(connection)
+        }
         found = []
         for name in sorted(latest, key=latest.__getitem__, reverse=True)[:MOST_SENDERS]:
             *daily, hour, minute = connection.execute(_COUNTS, _windows(name, times)).one()
@@ -95,6 +96,24 @@ def senders(db: Database) -> list[Sender]:
     return found
 
 
+def newest(db: Database, selection: Selection, most: int, before: int | None = None) -> list[Message]:
+    """A page of a search, newest first. The ids come from the indexes, since rows are large."""
+    c = messages.c
+    chosen = conditions(replace(selection, sender=None))
+    if selection.state in (State.SKIPPED, State.DISMISSED):
+        chosen.append(c.state != sa.literal_column("'read'"))  # as the partial index spells it
+    # Adding zero stops the planner from walking the whole table in the order of its ids.
+    number = c.id + sa.literal_column("0") if selection.sender or selection.since or selection.until else c.id
+    with db.read() as connection:
+        if selection.sender:
+            chosen.append(
+                c.sender.in_([n for n in _names(connection) if n.lower() == selection.sender.lower()])
+            )
+        query = sa.select(c.id).where(*chosen, *([number < before] if before else []))
+        ids = tuple(connection.scalars(query.order_by(number.desc()).limit(most)))
+    return find(db, Selection(ids=ids), most)[::-1]
+
+
 def patients_of(db: Database, message_ids: Collection[int]) -> dict[int, dict[str, str]]:
     """For each message, the numbers of the patients that it is about, by their ids."""
     query = sa.select(facts.c.message_id, patients.c.id, patients.c.number).distinct()
@@ -104,6 +123,13 @@ def patients_of(db: Database, message_ids: Collection[int]) -> dict[int, dict[st
         for message, patient, number in connection.execute(query.where(facts.c.message_id.in_(message_ids))):
             found[message][patient] = number
     return found
+
+
+def _names(connection: sa.Connection) -> Iterator[str]:
+    name = connection.scalar(_FIRST)
+    while name is not None:
+        yield name
+        name = connection.scalar(_NEXT, {"after": name})
 
 
 def _tally(connection: sa.Connection, query: sa.Executable) -> dict[str, int]:

@@ -1,7 +1,12 @@
+import uuid
+
 import httpx
 
+from gateway.hl7.writer import oru
+from gateway.identity import PatientId
 from ml.clinical.exams import Eye
 from tests.support.console import falling
+from tests.support.gateway import Gateway
 
 SERVICE = "/cds-services/glaucoma-progression"
 
@@ -48,3 +53,21 @@ def test_a_call_that_does_not_settle_who_the_patient_is_is_refused(clinic):
     assert call(clinic, "1", context={"patientId": "78"}).status_code == 400
     assert call(clinic, "1", context={"patientId": "../metadata"}).status_code == 400
     assert call(clinic, "1", hook="order-sign").status_code == 400
+
+
+def test_without_a_prefetch_the_patient_is_read_from_the_configured_server(tmp_path, hapi_url):
+    from workers.assess import Assessor
+
+    who = PatientId("urn:oid:2.999.1", uuid.uuid4().hex)
+    resource = {"resourceType": "Patient", "identifier": [{"system": who.authority, "value": who.number}]}
+    created = httpx.post(f"{hapi_url}/Patient", json=resource, timeout=60).raise_for_status().json()
+    body = {"hook": "patient-view", "hookInstance": str(uuid.uuid4()), "fhirServer": hapi_url}
+    with Gateway(tmp_path, "--no-worker", fhir_url=hapi_url) as gateway:
+        gateway.send(*(oru(exam, who) for exam in falling()))
+        Assessor(gateway.database()).run()
+        known, unknown = (
+            gateway.http.post(SERVICE, json=body | {"context": {"patientId": name}})
+            for name in (created["id"], "nobody")
+        )
+    assert [card["indicator"] for card in known.json()["cards"]] == ["warning"]
+    assert unknown.status_code == 412

@@ -9,10 +9,11 @@ from msgspec.structs import replace
 from gateway import quality
 from gateway.facts import Procedure, Report
 from gateway.identity import PatientId, Person
-from gateway.messages import Arrival, Format, Problem, Reading
+from gateway.messages import Arrival, Format, Problem, Reading, State
 from gateway.results import Result, eye_id, task_state
 from gateway.scoring import Event, Target
 from gateway.store import charts, record, results, traffic, worklist
+from gateway.store.messages import Selection
 from gateway.store.queue import PATIENTS
 from gateway.store.schema import messages
 from gateway.store.worklist import Order, Query, View
@@ -112,6 +113,11 @@ def test_a_sender_is_quiet_only_against_its_own_habit(db):
     busy = found["busy"]
     assert (busy.last_minute, busy.last_hour, busy.daily[-3:], busy.held) == (1, 2, [1, 1, 3], 1)
     assert (found["PERIMETER"].waiting, busy.waiting) == (1, 0)
+
+    first, second = traffic.newest(db, Selection(sender="BUSY", since=now - timedelta(days=2)), 2)
+    rest = traffic.newest(db, Selection(sender="BUSY", since=now - timedelta(days=2)), 9, second.id)
+    assert [first.id - message.id for message in (second, *rest)] == [1, 2, 3]
+    assert len(traffic.newest(db, Selection(sender="busy", state=State.SKIPPED), 9)) == 4
 
 
 def field(year, md, level=None, pattern=Pattern.P24_2, **others):

@@ -26,7 +26,6 @@ router = APIRouter(prefix="/console/messages")
 # Reading messages shares a process with the listener. `isopter replay` has its own, and no limit.
 MOST_REPLAYED = 2000
 _PAGE = 50
-_NEWEST = 2**63 - 1
 
 
 class Wanted(Period):
@@ -46,7 +45,7 @@ class Replaying(Wanted):
 
 @router.get("")
 def search(request: Request, gateway: Context, caller: Admin, wanted: Annotated[Wanted, Query()]) -> Response:
-    found = messages.find(gateway.db, wanted.selection(), _PAGE + 1, before=wanted.before or _NEWEST)
+    found = traffic.newest(gateway.db, wanted.selection(), _PAGE + 1, wanted.before)
     about = traffic.patients_of(gateway.db, [message.id for message in found[:_PAGE]])
     caller.audit("search-messages", [patient for named in about.values() for patient in named])
     paging = {"about": about, "found": found[:_PAGE], "more": len(found) > _PAGE}

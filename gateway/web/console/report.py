@@ -39,7 +39,7 @@ def reports(patients: Iterable[tuple[Chart, Iterable[Assessment]]]) -> str:
 
 def _sheet(chart: Chart, assessments: Iterable[Assessment], behind: bool) -> Markup:
     eyes = views(chart, {found.eye: found for found in assessments})
-    drawn = timelines([view for view in eyes.values() if view], squeeze=0.76)
+    drawn = timelines([view for view in eyes.values() if view], height=412)
     return Markup(
         pages.render(
             "report_sheet.html", chart=chart, eyes=eyes, timelines=drawn, behind=behind, fitting=_fitting

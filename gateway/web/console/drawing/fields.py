@@ -20,6 +20,7 @@ from ml.clinical.events import OUT_OF_RANGE
 from ml.clinical.exams import Eye
 from ml.clinical.grids import BLIND_SPOT, GRIDS, Pattern
 from ml.clinical.indices import Levels
+from ml.clinical.norms import OCTOPUS_TO_HUMPHREY_DB
 from ml.clinical.surface import Floats
 from ml.clinical.trends import Pointwise
 from ml.results import PointIntervals
@@ -117,6 +118,8 @@ def greyscale(pattern: Pattern, eye: Eye, sensitivity: Values, label: str = "Gre
     """Black is 0 dB. The region of a point that was not measured stays blank."""
     weights, outside, nearest = _blend(pattern, eye)
     values = np.array(sensitivity, np.float32)
+    if pattern is Pattern.G1:  # the same grey must mean the same sight on either maker's scale
+        values[values > 0] += OCTOPUS_TO_HUMPHREY_DB
     missing = np.isnan(values)
     decibels = weights @ np.where(missing, np.float32(0), values.clip(min=0))
     if missing.any():

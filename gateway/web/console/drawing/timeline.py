@@ -172,8 +172,8 @@ def _time_axis(view: EyeView, x: Scale, bottom: float) -> tuple[list[float], str
     return [x(tick + born) for tick in ticks], labels
 
 
-def timelines(eyes: Sequence[EyeView], squeeze: float = 1) -> dict[Eye, Markup]:
-    """`squeeze` scales the heights."""
+def timelines(eyes: Sequence[EyeView], height: int = 510) -> dict[Eye, Markup]:
+    """The panels that have values share `height`."""
     if not eyes:
         return {}
     years = [_year(exam.day) for view in eyes for exam in view.history.exams]
@@ -181,15 +181,17 @@ def timelines(eyes: Sequence[EyeView], squeeze: float = 1) -> dict[Eye, Markup]:
     years += [_year(s.day) for view in eyes for s in view.history.surgeries if _year(s.day) > min(years) - 1]
     margin = max((max(years) - min(years)) * 0.025, 1 - (max(years) - min(years)) / 2)
     x = Scale(min(years) - margin, max(years) + margin, LEFT, RIGHT)
+    found = {panel: [value for view in eyes for value in _values(view, panel.measure)] for panel in PANELS}
+    found = {panel: values for panel, values in found.items() if values}
     scales, bottom = {}, 0.0
-    for panel in PANELS:
-        if values := [value for view in eyes for value in _values(view, panel.measure)]:
-            low, high = min(*values, panel.usual[0]), max(*values, panel.usual[1])
-            room = (high - low) * 8 / panel.height
-            top, bottom = bottom + HEADING, bottom + HEADING + round(panel.height * squeeze)
-            scales[panel] = Scale(
-                max(low - room, panel.limits[0]), min(high + room, panel.limits[1]), bottom, top
-            )
+    for panel, values in found.items():
+        stretch = min((height - HEADING * len(found)) / sum(other.height for other in found), 1.4)
+        low, high = min(*values, panel.usual[0]), max(*values, panel.usual[1])
+        room = (high - low) * 8 / panel.height
+        top, bottom = bottom + HEADING, bottom + HEADING + round(panel.height * stretch)
+        scales[panel] = Scale(
+            max(low - room, panel.limits[0]), min(high + room, panel.limits[1]), bottom, top
+        )
     return {view.eye: _timeline(view, x, scales, bottom) for view in eyes} if scales else {}
 
 
