@@ -55,6 +55,7 @@ class Report(_Fact, frozen=True, kw_only=True):
     # Set where `patch` is one piece of an exam, such as its MD alone, under an exact key of its own.
     # It names the report or panel that groups the pieces, and is empty if none does.
     part_of: str | None = None
+    formerly: str | None = None  # its observation id under an earlier key, which decisions may still use
 
 
 class Unread(_Fact, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """A message as it arrived, and how it was read."""
 
+from datetime import datetime
 from enum import StrEnum
 
 from msgspec import Struct
@@ -45,6 +46,17 @@ class Reading(Struct):
         return State.HELD if self.problems else State.READ if self.facts else State.SKIPPED
 
 
+class Kept(Struct):
+    """The last version of a FHIR resource, for later messages that refer to it, update it or delete it."""
+
+    reference: str
+    patient_id: str | None
+    written: datetime
+    digest: bytes
+    filed: bytes
+    content: bytes | None
+
+
 class Arrival(Struct):
     """`body` must hold all that its format's reader needs, since a replay has nothing else."""
 
@@ -53,6 +65,10 @@ class Arrival(Struct):
     reading: Reading
     origin: str = ""  # the peer's address, or the file and line
     reply: bytes | None = None  # the ACK that is sent once this is committed
+    kept: tuple[Kept, ...] = ()
+    awaits: tuple[
+        str, ...
+    ] = ()  # the FHIR resources that a held message refers to, and that have yet to come
 
 
 class Receipt(Struct, frozen=True):

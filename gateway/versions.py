@@ -64,6 +64,8 @@ def current_exams(reports: Iterable[Report]) -> tuple[list[ChartExam], bool]:
     exams = [exam for order in orders for exam in order.standing()]
     assembled, paired = assemble(pieces)
     exams += [_of_pieces(exam, parts) for exam, parts in assembled]
+    for exam in exams:
+        exam.copies += sorted({v.formerly for part in exam.reports for v in by_key[part.key] if v.formerly})
     return exams, paired and all(order.whole for order in orders)
 
 

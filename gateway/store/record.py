@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from gateway.facts import Decision, Fact, Merge, Report, Status, Unmerge
 from gateway.identity import PatientId
 from gateway.messages import Arrival, Reading, Receipt, State
-from gateway.store import queue
+from gateway.store import queue, resources
 from gateway.store.database import Database
 from gateway.store.schema import facts, messages, patients
 from gateway.versions import about
@@ -58,6 +58,9 @@ def commit(db: Database, arrivals: Sequence[Arrival], backlog: bool = False) -> 
         _add_facts(
             db, connection, {number: r.facts for number, r in (readings | reread).items()}, backlog, stale
         )
+        if linked := [(ids[digest], one) for digest, one in unique.items() if one.kept or one.awaits]:
+            awaits = {number: one.awaits for number, one in linked if one.awaits}
+            resources.write(db, connection, [row for _, one in linked for row in one.kept], awaits)
     receipts = []
     for digest in digests:
         receipts.append(Receipt(ids[digest], digest not in fresh))

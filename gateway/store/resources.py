@@ -10,10 +10,12 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from gateway.identity import PatientId
-from gateway.messages import State
+from gateway.messages import Kept, State
 from gateway.store.database import Database
 from gateway.store.schema import fhir_awaited, fhir_resources, messages, notes, patients
 
+# A held message is always tried once more, since what it missed may have been on its way in.
+FIRST_RETRY_SECONDS = 2.0
 _KEPT = sa.select(fhir_resources).where(fhir_resources.c.reference == sa.bindparam("address"))
 _WAKE = (
     fhir_awaited.update()
@@ -22,15 +24,6 @@ _WAKE = (
 )
 _ANY_AWAITED = sa.select(fhir_awaited.c.message_id).limit(1)
 _UNFILLED = sa.text("backfilled = 0 AND eyes > 0")  # as the partial index has it
-
-
-class Kept(Struct):
-    reference: str
-    patient_id: str | None
-    written: datetime
-    digest: bytes
-    filed: bytes
-    content: bytes | None
 
 
 class Waiting(Struct):
@@ -56,26 +49,38 @@ def last_written(db: Database, addresses: Collection[str]) -> dict[str, datetime
 
 
 def keep(
-    db: Database, rows: Collection[Kept], awaits: Mapping[int, Collection[str]], again_in: float
+    db: Database,
+    rows: Collection[Kept],
+    awaits: Mapping[int, Collection[str]],
+    again_in: float = FIRST_RETRY_SECONDS,
+) -> None:
+    if rows or awaits:
+        with db.write() as connection:
+            write(db, connection, rows, awaits, again_in)
+
+
+def write(
+    db: Database,
+    connection: sa.Connection,
+    rows: Collection[Kept],
+    awaits: Mapping[int, Collection[str]],
+    again_in: float = FIRST_RETRY_SECONDS,
 ) -> None:
     """Store these versions unless later ones are there, and note what each held message still waits for."""
-    if not rows and not awaits:
-        return
     latest = {row.reference: row for row in sorted(rows, key=lambda row: (row.reference, row.written))}
     waits = [
         {"message_id": message_id, "reference": address, "not_before": time.time() + again_in}
         for message_id, addresses in sorted(awaits.items())
         for address in sorted(addresses)
     ]
-    with db.write() as connection:
-        if latest:
-            connection.execute(_upsert(db), [msgspec.structs.asdict(row) for row in latest.values()])
-            if connection.execute(_ANY_AWAITED).first():
-                connection.execute(_WAKE, {"wanted": list(latest)})
-        if awaits:
-            connection.execute(fhir_awaited.delete().where(fhir_awaited.c.message_id.in_(awaits)))
-        if waits:
-            connection.execute(db.insert(fhir_awaited).on_conflict_do_nothing(), waits)
+    if latest:
+        connection.execute(_upsert(db), [msgspec.structs.asdict(row) for row in latest.values()])
+        if connection.execute(_ANY_AWAITED).first():
+            connection.execute(_WAKE, {"wanted": list(latest)})
+    if awaits:
+        connection.execute(fhir_awaited.delete().where(fhir_awaited.c.message_id.in_(awaits)))
+    if waits:
+        connection.execute(db.insert(fhir_awaited).on_conflict_do_nothing(), waits)
 
 
 def next_waiting(db: Database, lease_seconds: float) -> Waiting | None:

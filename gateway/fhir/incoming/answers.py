@@ -55,8 +55,12 @@ def _issue(one: Outcome) -> Json:
     if one.problem:
         where = one.problem.where
         return issue(one.problem.code, str(one.problem), where=None if " " in where else where)
-    if one.address and not one.content:
-        return issue("deleted", "This was deleted after it was first sent. PUT it to restore it.", "warning")
+    if one.since:
+        return issue(
+            "duplicate",
+            f"This has been {one.since} since it was first sent. PUT it to restore it.",
+            "warning",
+        )
     return issue("informational", f"Skipped: {one.skipped}." if one.skipped else "Done.", "information")
 
 

@@ -12,9 +12,9 @@ from gateway.fhir.incoming.hospital import Hospital
 from gateway.fhir.incoming.message import OWN_ID
 from gateway.fhir.incoming.references import Unresolved
 from gateway.identity import Authorities
+from gateway.messages import Kept
 from gateway.store import resources
 from gateway.store.database import Database
-from gateway.store.resources import Kept
 
 _decode_filed = msgspec.msgpack.Decoder(Filed).decode
 

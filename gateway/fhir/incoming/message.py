@@ -19,7 +19,7 @@ from gateway.findings import Findings, Unreadable
 from gateway.identity import stable_id
 from gateway.messages import Reading
 from gateway.settings import Settings
-from gateway.versions import about
+from gateway.versions import about, observation_id
 
 # The ids under which Isopter shows patients and exams, however they came.
 OWN_ID = r"p[0-9a-f]{20}(?:-[A-Za-z0-9.-]+)?"
@@ -172,8 +172,14 @@ class Message:
             return
         standing = set(map(_identity, entry.filed))
         write.replaces = [fact for fact in write.replaces if _identity(fact) not in standing]
+        match entry.facts, write.replaces:
+            case [Report() as new], [Report() as old] if (
+                new.patient == old.patient and new.key == entry.address
+            ):
+                # An exam that was created is now updated at its Location, which becomes its key.
+                entry.facts = [msgspec.structs.replace(new, formerly=old.formerly)]
         for fact in write.replaces:
-            times = {"written": write.written} if isinstance(fact, Report) else {}
+            times = {"written": write.written, "formerly": None} if isinstance(fact, Report) else {}
             entry.facts.append(msgspec.structs.replace(fact, at=write.written or UNDATED, **times))
         if entry.resource is None:
             entry.filed = write.replaces
@@ -202,6 +208,7 @@ def _withdrawal(fact: Report | Procedure) -> Report | Procedure:
         status=Status.WITHDRAWN,
         patch=None if fact.exact_key else Findings(said.eye, said.day, said.time),
         part_of=None if fact.part_of is None else "",
+        formerly=observation_id(fact),
     )
 
 

@@ -18,17 +18,16 @@ from gateway.fhir.incoming.message import Message
 from gateway.fhir.incoming.parsing import Fault, Resource
 from gateway.fhir.incoming.references import located
 from gateway.identity import Authorities
-from gateway.messages import Arrival, Format, Problem, Receipt, State
+from gateway.messages import Arrival, Format, Kept, Problem, State
 from gateway.settings import Settings
 from gateway.store import record, resources
 from gateway.store.database import Database
-from gateway.store.resources import Kept
 
 # All that is kept of an Observation that is not about eyes, so that a report may list it.
 PASSED_OVER = b'{"resourceType":"Observation","code":{"text":"passed over"}}'
 _REFERENCE = re.compile(rb'("reference"\s*:\s*")([^"\\]{1,500})"')
 _NOTHING_FILED = msgspec.msgpack.encode([])
-_FIRST_RETRY_SECONDS, _OUTAGE_RETRY_SECONDS = 2.0, 15.0
+_OUTAGE_RETRY_SECONDS = 15.0
 
 
 @dataclass
@@ -39,7 +38,8 @@ class Outcome:
     skipped: str = ""
     address: str | None = None
     created: bool = False
-    content: bytes | None = None  # the resource as it now stands
+    content: bytes | None = None  # only ever what was sent, since a sender may have no right to read
+    since: str = ""  # what has happened to it since it was first created
 
 
 @dataclass
@@ -49,9 +49,8 @@ class Taken:
     arrival: Arrival | None  # None for what the hospital's server has that is none of Isopter's business
     bundle: str
     outcomes: list[Outcome]
-    kept: list[Kept]
-    awaits: set[str]
-    unreachable: bool
+    kept: tuple[Kept, ...] = ()  # where there is no arrival to carry them
+    unreachable: bool = False
 
 
 class Receiver:
@@ -81,25 +80,19 @@ class Receiver:
             outcome, rows = _settle(entry, message, lookups, addresses)
             outcomes.append(outcome)
             kept += rows
-        if request.route is Route.SERVER and not first_writes and self._about_strangers(message):
-            return Taken(None, message.bundle, outcomes, [], set(), False)
-        unwanted = request.route is Route.SERVER and not first_writes and reading.state is State.SKIPPED
-        arrival = None if unwanted else Arrival(Format.FHIR, message.body(), reading, origin)
-        awaits = lookups.missed if reading.problems else set()
-        return Taken(arrival, message.bundle, outcomes, kept, awaits, lookups.unreachable)
+        if request.route is Route.SERVER and not first_writes:
+            if self._about_strangers(message):
+                return Taken(None, message.bundle, outcomes)
+            if reading.state is State.SKIPPED:
+                return Taken(None, message.bundle, outcomes, tuple(kept))
+        awaits = tuple(lookups.missed) if reading.problems else ()
+        arrival = Arrival(Format.FHIR, message.body(), reading, origin, kept=tuple(kept), awaits=awaits)
+        return Taken(arrival, message.bundle, outcomes, unreachable=lookups.unreachable)
 
-    def keep(self, stored: Sequence[tuple[Taken, Receipt | None]]) -> None:
-        """After the commit and before the reply. If it never happens, the sender's next try makes it good."""
-        rows = [row for taken, _ in stored for row in taken.kept]
-        awaits = {receipt.message_id: taken.awaits for taken, receipt in stored if receipt and taken.awaits}
-        resources.keep(self._db, rows, awaits, _FIRST_RETRY_SECONDS)
-
-    def store(self, batch: Sequence[Taken], backlog: bool) -> int:
-        """Commit and keep, outside the gateway's process. Returns how many messages were new."""
-        arrivals = [taken.arrival for taken in batch if taken.arrival]
-        receipts = record.commit(self._db, arrivals, backlog)
-        in_order = iter(receipts)
-        self.keep([(taken, next(in_order) if taken.arrival else None) for taken in batch])
+    def store(self, batch: Sequence[Taken], backlog: bool = False) -> int:
+        """Commit without the intake. Returns how many messages were new."""
+        receipts = record.commit(self._db, [taken.arrival for taken in batch if taken.arrival], backlog)
+        resources.keep(self._db, [row for taken in batch for row in taken.kept], {})
         return sum(not receipt.duplicate for receipt in receipts)
 
     def read_again(self) -> bool:
@@ -110,13 +103,17 @@ class Receiver:
         header, original = unpack(waiting.body)
         taken = self.take(header.request, original, first_writes=header.writes)
         arrival, number = taken.arrival, waiting.message_id
-        changed = arrival is not None and arrival.body != waiting.body
-        if arrival and changed and resources.repack(self._db, number, arrival.body):
+        kept: tuple[Kept, ...] = ()
+        # An unchanged body that reads well was repacked by a worker that stopped just afterwards.
+        news = arrival and (arrival.body != waiting.body or not arrival.reading.problems)
+        if arrival and news and resources.repack(self._db, number, arrival.body):
             record.replace(self._db, {number: arrival.reading}, backlog=False)
+            kept = arrival.kept
         # The pause doubles, since the hospital's server never says when it has what was missing.
         age = (datetime.now(UTC) - waiting.received).total_seconds()
-        pause = max(_FIRST_RETRY_SECONDS, min(age, _OUTAGE_RETRY_SECONDS) if taken.unreachable else age)
-        resources.keep(self._db, taken.kept if changed else [], {number: taken.awaits}, pause)
+        pause = min(age, _OUTAGE_RETRY_SECONDS) if taken.unreachable else age
+        awaits = {number: arrival.awaits if arrival else ()}
+        resources.keep(self._db, kept, awaits, max(pause, resources.FIRST_RETRY_SECONDS))
         return True
 
     def _about_strangers(self, message: Message) -> bool:
@@ -156,7 +153,7 @@ def _settle(
     outcome.address, outcome.created = address, not (earlier and earlier.content)
     if earlier and earlier.written > row.written:
         # A create that comes again, after an update or a delete.
-        outcome.created, outcome.content = False, earlier.content
+        outcome.created, outcome.since = False, "updated" if earlier.content else "deleted"
         return outcome, []
     outcome.content = row.content
     return outcome, [] if row == earlier else [row, *_memberships(row)]

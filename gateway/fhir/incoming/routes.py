@@ -96,14 +96,11 @@ class _Inlet:
         origin = request.client.host if request.client else ""
         async with AsyncExitStack() as turn:
             taken = await run_in_threadpool(self.receiver.take, sent, await self._body(request, turn), origin)
-            # Shielded, so that a sender who hangs up cannot leave a message stored but not kept.
-            await asyncio.shield(self._store(taken))
+            if taken.arrival:
+                await self.gateway.intake.submit(taken.arrival)
+            else:
+                await run_in_threadpool(self.receiver.store, [taken])
         return taken
-
-    async def _store(self, taken: Taken) -> None:
-        receipt = await self.gateway.intake.submit(taken.arrival) if taken.arrival else None
-        if taken.kept or taken.awaits:
-            await run_in_threadpool(self.receiver.keep, [(taken, receipt)])
 
     async def _body(self, request: Request, turn: AsyncExitStack) -> bytes:
         headers, limit = request.headers, self.gateway.settings.max_message_bytes

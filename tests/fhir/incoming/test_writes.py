@@ -2,8 +2,9 @@ import json
 
 import pytest
 
+from gateway.facts import Exclusion
 from gateway.fhir.incoming.envelope import unpack
-from gateway.store import messages, tokens
+from gateway.store import messages, record, tokens
 from tests.support.fhir_input import (
     SCT,
     behind,
@@ -20,6 +21,7 @@ from tests.support.fhir_input import (
     report,
     structure,
     urn,
+    who,
 )
 from tests.support.programs import eventually
 
@@ -81,12 +83,15 @@ def test_a_put_can_change_the_patient_and_the_eye(site):
 def test_a_created_exam_is_updated_and_deleted_at_its_location(site, named):
     id = site.post(field(-1, **named)).json()["id"]
     site.post(field(-5, eye="OS", **named))
-    site.put(field(-2, id=id, **named))
-    late = site.post(field(-1, **named))
-    assert late.json()["component"][0]["valueQuantity"]["value"] == -2
+    exam = site.chart().exams[0].exam
+    record.decide(site.db, Exclusion(patient=who(), by="a clinician", exam=exam.id))
+    for md in -3, -2:
+        site.put(field(md, id=id, **named))
+        assert list(site.chart().exclusions()) == [site.chart().exams[0].exam.id]
+    assert "been updated" in site.post(field(-1, **named)).json()["issue"][0]["diagnostics"]
     assert site.exams() == [("OD", {"md": -2}), ("OS", {"md": -5})]
     site.http.delete(f"/fhir/Observation/{id}")
-    assert site.post(field(-1, **named)).json()["issue"][0]["code"] == "deleted"
+    assert "been deleted" in site.post(field(-1, **named)).json()["issue"][0]["diagnostics"]
     assert site.exams() == [("OS", {"md": -5})]
 
 
