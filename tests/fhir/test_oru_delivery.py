@@ -1,4 +1,5 @@
 import socketserver
+import ssl
 from datetime import date
 from threading import Thread
 
@@ -10,11 +11,14 @@ from gateway.store.queue import MAX_ATTEMPTS
 from ml.simulate.patients import Story
 from tests.fhir.clinic import someone
 from tests.fhir.hospital import Outgoing
+from tests.ops.certificates import Certificate
 from tests.support.facts import report, withdrawal
 
 
 class Receiver(socketserver.BaseRequestHandler):
     def handle(self):
+        if self.server.tls:
+            self.request = self.server.tls.wrap_socket(self.request, server_side=True)
         data = b""
         while chunk := self.request.recv(65536):
             data += chunk
@@ -29,7 +33,7 @@ class Receiver(socketserver.BaseRequestHandler):
 @pytest.fixture
 def engine():
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Receiver) as server:
-        server.taken, server.answer = [], lambda message: "AA"
+        server.tls, server.taken, server.answer = None, [], lambda message: "AA"
         Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -82,3 +86,18 @@ def test_silencing_every_model_withdraws_what_was_sent_and_sends_no_more(sending
     sending.tell(report(patient=someone()))
     sending.deliver()
     assert [message["OBR.25"] for message in engine.taken] == ["F", "X"]
+
+
+@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+def test_over_tls_results_go_only_to_a_receiver_that_is_trusted(sending, engine, tmp_path):
+    authority, stranger = Certificate(tmp_path, "authority"), Certificate(tmp_path, "stranger")
+    engine.tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=authority.path)
+    engine.tls.load_cert_chain(Certificate(tmp_path, "engine", authority).path)
+    engine.tls.verify_mode = ssl.CERT_REQUIRED
+    sending.tell(report(patient=someone()))
+    for trusted, taken in (stranger, 0), (authority, 1):
+        sending.start(
+            oru_ca_file=trusted.path, oru_client_certificate=Certificate(tmp_path, "own", authority).path
+        )
+        sending.deliver(rounds=2)
+        assert len(engine.taken) == taken
