@@ -13,10 +13,10 @@ FROM python:3.11-slim-bookworm
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp isopter \
     && install --directory --owner isopter --group isopter --mode 700 /data
 COPY --from=build /opt/isopter /opt/isopter
-ENV PATH=/opt/isopter/bin:$PATH ISOPTER_DATA_DIR=/data
+ENV PATH=/opt/isopter/bin:$PATH ISOPTER_DATA_DIR=/data ISOPTER_HOST=0.0.0.0
 USER 10001:10001
 WORKDIR /data
 VOLUME /data
 EXPOSE 2575 8080
 ENTRYPOINT ["isopter"]
-CMD ["serve", "--host", "0.0.0.0"]
+CMD ["serve"]

@@ -30,7 +30,7 @@ x-isopter: &isopter
 services:
   gateway:
     <<: *isopter
-    command: [serve, --host, 0.0.0.0, --no-worker]
+    command: [serve, --no-worker]
     environment:
       <<: *environment
       # It must listen on the container's own address. The ports below are published on loopback alone.

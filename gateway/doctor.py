@@ -12,9 +12,10 @@ from gateway.delivery import Unavailable
 from gateway.fhir.client import Client, Refused, ServerSettings
 from gateway.messages import Format
 from gateway.readers import Readers
+from gateway.results import Destination
 from gateway.security import Security, expiry, is_loopback
 from gateway.settings import Settings
-from gateway.store import health, status, tokens
+from gateway.store import health, notes, status, tokens
 from gateway.store.database import Database, StoreUnavailable
 from gateway.wake import celery_app
 from gateway.web.issuers import Issuers, IssuerSettings
@@ -86,6 +87,9 @@ def _database(settings: Settings) -> Iterator[Finding]:
         if not found.faults:
             yield Finding(Level.OK, f"{found.product}, with synchronous commits.")
         yield from _work(status.status(db))
+        for destination in Destination:
+            if outage := notes.get(db, f"outage:{destination}"):
+                yield Finding(Level.WARN, f"Delivery by {destination.upper()} is paused: {outage['cause']}")
     except StoreUnavailable as outage:
         yield Finding(Level.FAIL, str(outage), "Start it, or correct ISOPTER_DATABASE_URL.")
     finally:
@@ -148,7 +152,7 @@ def _listeners(settings: Settings) -> Iterator[Finding]:
     security.context()
     security.check(settings.host)
     if is_loopback(settings.host):
-        yield Finding(Level.OK, "Only this machine can connect.")
+        yield Finding(Level.OK, f"ISOPTER_HOST is {settings.host}: only this machine can connect.")
     elif missing := security.missing():
         yield Finding(Level.WARN, f"{settings.host} is open to the network.", f"Set {', '.join(missing)}.")
     else:

@@ -1,6 +1,7 @@
 """The audit log: who saw which patients, and who changed what. Entries are only ever added."""
 
 import getpass
+import os
 import re
 import threading
 from collections.abc import Iterable, Iterator
@@ -62,7 +63,7 @@ def shell_user() -> str:
     try:
         return f"shell:{getpass.getuser()}"
     except (KeyError, OSError):  # a container may run under a number that has no name
-        return "shell:"
+        return f"shell:{os.getuid()}"
 
 
 class Writer:

@@ -100,6 +100,9 @@ def _fill(db: Database, source: sa.Connection) -> Counts:
             counts[table.name] = _copy(table, source, target)
         if earlier:
             target.execute(audit.insert(), [row._asdict() for row in earlier])
+        if not db.is_sqlite:
+            # Until it has statistics, PostgreSQL plans for empty tables.
+            target.exec_driver_sql(f"ANALYZE {', '.join(metadata.tables)}")
     return counts
 
 

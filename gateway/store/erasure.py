@@ -101,7 +101,7 @@ def erase(db: Database, erasure: Erasure, actor: str) -> bool:
         connection.execute(fhir_awaited.delete().where(fhir_awaited.c.message_id.in_(chosen)))
         _forget_past_results(db, connection, others, ids)
         record.touch(connection, others)
-        audit.write(connection, actor, "erase", ids, f"{len(chosen)} messages, {len(eye_ids)} eyes")
+        audit.write(connection, actor, "erase", ids, f"messages {len(chosen)}, eyes {len(eye_ids)}")
     return not db.is_sqlite or _overwrite_old_pages(db)
 
 

@@ -12,7 +12,7 @@ from gateway.store.database import Database
 from gateway.store.schema import eyes, facts, messages, outbox, patients
 
 _BATCH = 200
-_PROGRESS = "retention"  # the last message of this sweep, so that each batch need not start from the first
+_PROGRESS = "retention"  # this sweep's last message, and how many it has removed
 _m = messages.c
 _of_message = facts.c.message_id == _m.id
 _unassessed = facts.join(patients, patients.c.id == facts.c.patient_id)
@@ -20,7 +20,6 @@ _undelivered = facts.join(eyes, eyes.c.patient_id == facts.c.patient_id).join(
     outbox, outbox.c.eye_id == eyes.c.id
 )
 _FINISHED = (
-    _m.state != State.HELD.value,
     ~sa.exists().select_from(_unassessed).where(_of_message, patients.c.revision > patients.c.assessed),
     ~sa.exists().select_from(_undelivered).where(_of_message, outbox.c.revision > outbox.c.delivered),
 )
@@ -34,23 +33,31 @@ def expire(db: Database) -> int:
     """Remove one batch of old bodies, and say how many. Call it until it returns 0."""
     if (days := Retention().retention_days) is None:
         return 0
-    old = _m.received < datetime.now(UTC) - timedelta(days), _m.body.is_not(None), *_FINISHED
-    progress = notes.get(db, _PROGRESS) or {"after": 0, "removed": 0}
-    with db.read() as connection:
-        query = sa.select(_m.id).where(_m.id > progress["after"], *old).order_by(_m.id).limit(_BATCH)
-        ids = list(connection.scalars(query))
-    if not ids:
-        if progress["after"]:
-            audit.record(
-                db, "retention", "expire", detail=f"{progress['removed']} bodies over {days} days old"
-            )
-            notes.remove(db, _PROGRESS)
-        return 0
+    old = (
+        _m.received < datetime.now(UTC) - timedelta(days),
+        _m.body.is_not(None),
+        _m.state != State.HELD.value,
+    )
     # A message that was never read in full may be sent again after a fix, and must not pass for a duplicate.
     spent = sa.cast(sa.cast(_m.id, sa.Text), sa.LargeBinary)
     digest = sa.case((_m.state == State.READ.value, _m.digest), else_=spent)
-    with db.write() as connection:
-        update = messages.update().where(_m.id.in_(ids), *old)
-        removed = connection.execute(update.values(body=None, reply=None, digest=digest)).rowcount
-        notes.write(db, connection, _PROGRESS, {"after": ids[-1], "removed": progress["removed"] + removed})
-    return removed
+    after, total = notes.get(db, _PROGRESS) or (0, 0)
+    while ids := _next(db, after, *old):
+        with db.write() as connection:
+            # Only here, for a few ids: in the search for them, PostgreSQL would join whole tables each time.
+            update = messages.update().where(_m.id.in_(ids), *old, *_FINISHED)
+            removed = connection.execute(update.values(body=None, reply=None, digest=digest)).rowcount
+            if removed:
+                notes.write(db, connection, _PROGRESS, [ids[-1], total + removed])
+                return removed
+        after = ids[-1]
+    if total:
+        audit.record(db, "retention", "expire", detail=f"{total} bodies over {days} days old")
+        notes.remove(db, _PROGRESS)
+    return 0
+
+
+def _next(db: Database, after: int, *conditions: sa.ColumnElement[bool]) -> list[int]:
+    query = sa.select(_m.id).where(_m.id > after, *conditions).order_by(_m.id).limit(_BATCH)
+    with db.read() as connection:
+        return list(connection.scalars(query))

@@ -72,3 +72,8 @@ def test_a_skipped_message_that_expired_is_read_when_it_comes_again(db):
     sweep(db)
     [again] = store(db, 0, arrival(report(), body=b"under a code that had no mapping"))
     assert stored_facts(db, [again])
+
+
+def test_unfinished_work_does_not_hold_up_the_messages_behind_it(sqlite):
+    store(sqlite, 31, *(arrival(report()) for _ in range(250)), arrival())
+    assert sweep(sqlite) == 1
