@@ -36,9 +36,9 @@ class Settings(Section):
     admin_token: SecretStr | None = None
 
     host: str = "127.0.0.1"
-    mllp_port: int = Field(2575, ge=0, le=65535)
-    http_port: int = Field(8080, ge=0, le=65535)
-    dicom_port: int | None = Field(None, ge=0, le=65535)
+    mllp_port: int = Field(default=2575, ge=0, le=65535)
+    http_port: int = Field(default=8080, ge=0, le=65535)
+    dicom_port: int | None = Field(default=None, ge=0, le=65535)
 
     mappings_dir: Path | None = None
     # For times sent without an offset. With none, such an exam keeps its date and loses its time of day.
@@ -49,9 +49,9 @@ class Settings(Section):
     default_authority: str = "LOCAL"
 
     # A 20 MB PDF is 27 MB in base64.
-    max_message_bytes: int = Field(48 * 2**20, gt=0)
-    max_connections: int = Field(256, gt=0)
-    idle_seconds: float = Field(24 * 3600, gt=0)
+    max_message_bytes: int = Field(default=48 * 2**20, gt=0)
+    max_connections: int = Field(default=256, gt=0)
+    idle_seconds: float = Field(default=24 * 3600, gt=0)
 
     def private_dir(self) -> Path:
         """The data folder, made if need be, and closed to other users."""
