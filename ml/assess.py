@@ -30,8 +30,10 @@ from ml.selection import FIELDS_TO_FOLLOW_10_2, Selection, one_kind_of_md, selec
 from ml.signs import Signs
 
 # A CPU is fastest while a batch's tensors fit its cache; a GPU, when they are large.
-_EYES_AT_ONCE = {"cpu": 128, "cuda": 8192}
-_MODERATE_PROGRESSION, _MODERATE_RAPID, _ORDER_10_2 = 0.5, 0.1, 0.5
+_EYES_AT_ONCE = {"cpu": 256, "cuda": 8192}
+_PROGRESSION_LEVELS, _RAPID_LEVELS, _CENTRAL_LEVELS = (0.3, 0.5), (0.1, 0.1), (0.2, 0.5)
+# Of progression, rapid worsening, acceleration and a central defect. No validation here can vouch for more.
+_LEAST_CHANCE, _GREATEST_CHANCE = 0.001, (0.995, 0.97, 0.995, 0.97)
 _THIN_GCIPL_UM = 65
 _NO_FIELD = "There is no usable visual field."
 
@@ -56,14 +58,20 @@ def _rounded(values: Floats, decimals: int) -> list[Any]:
 
 def _rows(found: Predictions) -> list[_Row]:
     rates = np.stack([found.md, found.rate, found.recent_rate, found.vfi_rate], 1)
-    # No model here has earned a probability of exactly 0 or 1.
     chances = np.stack([found.progression, found.rapid, found.acceleration, found.central_defect], 1)
-    scalars = [chances.clip(1e-4, 1 - 1e-4), found.noise, found.height_rate, found.psd_rate, found.rnfl]
+    scalars = [
+        chances.clip(_LEAST_CHANCE, _GREATEST_CHANCE),
+        found.sudden_change,
+        found.noise,
+        found.height_rate,
+        found.psd_rate,
+        found.rnfl,
+    ]
     columns = (
         _rounded(np.concatenate([rates, found.sector_rates], 1), 2),
         _rounded(np.column_stack(scalars), 4),
         _rounded(found.drivers, 3),
-        _rounded(found.milestones.clip(0.001, 0.999), 3),
+        _rounded(found.milestones.clip(_LEAST_CHANCE, 0.99), 3),
         _rounded(found.md_forecast, 2),
         _rounded(found.point_forecast.swapaxes(-1, -2), 1),
         _rounded(found.point_rates.swapaxes(-1, -2), 2),
@@ -104,8 +112,8 @@ def _central_field(chosen: Selection, row: _Row, probability: float, bundle: Bun
     return CentralField(
         PointIntervals(*row.central),
         probability,
-        wording.level(probability, _ORDER_10_2, probability >= CENTRAL_FLAG, reassuring),
-        order_test=not measured and (probability >= _ORDER_10_2 or thin_macula),
+        wording.level(probability, _CENTRAL_LEVELS, probability >= CENTRAL_FLAG, reassuring),
+        order_test=not measured and (probability >= _CENTRAL_LEVELS[1] or thin_macula),
         preliminary=preliminary,
     )
 
@@ -123,9 +131,9 @@ def _assessment(
     codes = {flag.code for flag in raised}
     reassuring = wording.can_reassure(chosen, codes)
     progression = wording.level(
-        found.progression, _MODERATE_PROGRESSION, FlagCode.PROGRESSION in codes, reassuring
+        found.progression, _PROGRESSION_LEVELS, FlagCode.PROGRESSION in codes, reassuring
     )
-    rapid = wording.level(found.rapid, _MODERATE_RAPID, FlagCode.RAPID_WORSENING in codes, reassuring)
+    rapid = wording.level(found.rapid, _RAPID_LEVELS, FlagCode.RAPID_WORSENING in codes, reassuring)
     sectors = (
         dict(zip(SECTORS, [Interval(*rate) for rate in row.rates[4:]], strict=True))
         if seen.has_points
@@ -174,7 +182,9 @@ def _assessment(
         central_field=_central_field(chosen, row, found.central_defect, bundle) if central else None,
         absent=absent,
         next_test_months=wording.next_test_months(chosen, codes, (progression, rapid)),
-        drivers=wording.drivers(chosen, found, row.drivers, sectors),
+        drivers=wording.drivers(
+            chosen, found, row.drivers, sectors if FlagCode.PROGRESSION in codes else None
+        ),
         left_out=chosen.left_out,
         flags=raised,
         **trend,
@@ -189,13 +199,10 @@ def _assess_batch(
     rows = _rows(bundle.predictor.predict(batch, horizons))
     ten_two_rates = _ten_two_rates(selections, bundle)
     has_central = (~np.isnan(batch.eyes.central_years)).tolist()
-    threshold = float(bundle.predictor.progression_threshold)
     assessments = []
     for eye, (chosen, row, seen) in enumerate(zip(selections, rows, signs.read(batch), strict=True)):
         md, rate, recent = (Interval(*interval) for interval in row.rates[:3])
-        found = Estimates._make(
-            [md, rate, recent, *row.scalars, row.scalars[0] >= threshold, ten_two_rates.get(eye)]
-        )
+        found = Estimates._make([md, rate, recent, *row.scalars, ten_two_rates.get(eye)])
         central = bool(seen.has_points) or has_central[eye]
         assessments.append(_assessment(chosen, row, found, seen, central, bundle, horizons))
     return assessments

@@ -11,14 +11,15 @@ from ml.results import Flag, FlagCode, Interval
 from ml.selection import MAX_FALSE_POSITIVES_PCT, Reason, Selection
 from ml.signs import Signs
 
+# By the number of fields. The longer a stable eye's series, the more rarely it reaches an even chance.
+PROGRESSION_FLAG = {0: 1.0, 1: 1.0, 2: 1.0, 3: 0.8, 4: 0.75, 5: 0.7, 6: 0.65, 7: 0.6, 8: 0.55}
+LONG_PROGRESSION_FLAG = 0.52
 RAPID_FLAG = 0.3  # about five times the share of all eyes that worsen rapidly
 ACCELERATION_FLAG = 0.6
 CENTRAL_FLAG = 0.85
 ENOUGH_FIELDS, ENOUGH_YEARS = 5, 2.0  # what the Humphrey asks for before it shows a trend
-FIELDS_TO_CALL_PROGRESSION = 3
 FLOOR_MD_DB = -22.0
 NEAR_RNFL_FLOOR_UM = 2.0
-SUDDEN_DB = 3.0
 MAX_FALSE_NEGATIVES_PCT, MAX_FIXATION_LOSSES_PCT = 33, 20
 WIDE_RATE_INTERVAL = 1.5  # dB a year: too wide to tell a stable eye from a rapid one
 _ORDER = {code: rank for rank, code in enumerate(FlagCode)}
@@ -35,14 +36,18 @@ class Estimates(NamedTuple):
     rapid: float
     acceleration: float
     central_defect: float
+    sudden_change: float
     noise: float
     height_rate: float
     psd_rate: float
     rnfl_rate: float
     rnfl_error: float
     above_rnfl_floor: float
-    progressing: bool  # the probability passes the bundle's threshold
     ten_two_rate: Interval | None  # of the measured 10-2s, where the trend follows wider fields
+
+    @property
+    def centre_worsening(self) -> bool:
+        return self.ten_two_rate is not None and self.ten_two_rate.high <= -0.15
 
 
 def span_years(exams: list[Exam]) -> float:
@@ -73,25 +78,28 @@ def _change(chosen: Selection, found: Estimates, seen: Signs) -> Iterator[Flag]:
     if found.acceleration >= ACCELERATION_FLAG and found.recent_rate.estimate <= -0.75:
         yield Flag(
             FlagCode.ACCELERATION,
-            f"Loss has sped up: lately {rate_text(found.recent_rate)}, against {found.rate.estimate:+.2f} overall. "
-            "Confirm with a repeat field, and review pressure and adherence.",
+            f"Loss has sped up: lately {rate_text(found.recent_rate)}, against "
+            f"{found.rate.estimate:+.2f} overall. Confirm with a repeat field, and review the treatment.",
         )
-    if found.progressing and len(fields) >= FIELDS_TO_CALL_PROGRESSION:
+    if found.progression >= PROGRESSION_FLAG.get(len(fields), LONG_PROGRESSION_FLAG):
         yield Flag(
             FlagCode.PROGRESSION,
-            f"Progression is likely ({percent(found.progression)}). Review the fields and the target pressure.",
+            f"Progression is {'likely' if found.progression >= 0.7 else 'more likely than not'} "
+            f"({percent(found.progression)}). "
+            "Review the fields and the target pressure.",
         )
-    allowed = max(SUDDEN_DB, 2 * found.noise) + max(0.5, -found.rate.estimate) * seen.jump_years
-    if abs(seen.jump) >= allowed:
+    if jump := found.sudden_change:
         yield Flag(
             FlagCode.SUDDEN_CHANGE,
-            f"MD {'fell' if seen.jump < 0 else 'rose'} by {abs(seen.jump):.1f} dB at the last test, more than the trend "
-            "explains. Check the patient and the eye on the test, look for another cause, and repeat it soon.",
+            f"MD {'fell' if jump < 0 else 'rose'} by {abs(jump):.1f} dB at the last test, more than the "
+            "trend explains. Check that the test is of this patient and eye, look for another cause, and "
+            "repeat it soon.",
         )
-    if found.ten_two_rate and found.ten_two_rate.high <= -0.15:
+    if found.ten_two_rate and found.centre_worsening:
         yield Flag(
             FlagCode.CENTRAL_LOSS,
-            f"The measured 10-2s are worsening at {rate_text(found.ten_two_rate)}. Review them and the treatment.",
+            f"The measured 10-2s are worsening at {rate_text(found.ten_two_rate)}. "
+            "Review them and the treatment.",
         )
     elif seen.has_points and found.central_defect >= CENTRAL_FLAG and not has_recent_ten_two(chosen):
         yield Flag(
@@ -124,7 +132,8 @@ def _series(chosen: Selection) -> Iterator[Flag]:
         surgery = max(spanned, key=lambda surgery: surgery.day)
         yield Flag(
             FlagCode.SPANS_SURGERY,
-            f"The trend spans {surgery.operation} surgery on {surgery.day}. Consider a new baseline after it.",
+            f"The trend spans {surgery.operation} surgery on {surgery.day}. "
+            "Consider a new baseline after it.",
         )
     if wrong := [exam for exam in fields if signs.blind_spot_on_wrong_side(exam)]:
         yield Flag(
@@ -136,8 +145,8 @@ def _series(chosen: Selection) -> Iterator[Flag]:
     if chosen.only_unreliable:
         yield Flag(
             FlagCode.UNRELIABLE_TEST,
-            f"Every field has false positives of {MAX_FALSE_POSITIVES_PCT}% or more, so these results rest on "
-            "unreliable tests and may hide loss. Instruct the patient again and repeat the field.",
+            f"Every field has false positives of {MAX_FALSE_POSITIVES_PCT}% or more, so the results may "
+            "hide loss. Instruct the patient again and repeat the field.",
         )
     elif newer := [
         t for t in chosen.left_out if t.reason == Reason.FALSE_POSITIVES and t.day > fields[-1].day
@@ -163,8 +172,8 @@ def _series(chosen: Selection) -> Iterator[Flag]:
     if len(strategies) > 1:
         yield Flag(
             FlagCode.STRATEGY_CHANGE,
-            f"The strategy changed from {strategies[1]} to {strategies[0]}. That can shift MD by 1 dB or more "
-            "in a damaged eye, and so hide or mimic loss. Keep to one strategy, or set a new baseline.",
+            f"The strategy changed from {strategies[1]} to {strategies[0]}. That can shift MD by 1 dB in "
+            "a damaged eye, and so hide or mimic loss. Keep to one strategy, or set a new baseline.",
         )
 
 
@@ -202,12 +211,14 @@ def _limits(chosen: Selection, found: Estimates) -> Iterator[Flag]:
         instead = "a larger stimulus" if chosen.scale is Pattern.P10_2 else "10-2 fields or a larger stimulus"
         yield Flag(
             FlagCode.AT_FLOOR,
-            f"The field is near the floor of the test, so a flat trend does not mean stable. Follow it with {instead}.",
+            f"The field is near the floor of the test, so a flat trend does not mean stable. "
+            f"Follow it with {instead}.",
         )
     elif chosen.scans and found.above_rnfl_floor <= NEAR_RNFL_FLOOR_UM:
         yield Flag(
             FlagCode.AT_FLOOR,
-            "The RNFL is at its floor, so a flat OCT trend does not mean stable. Follow the fields and the macula.",
+            "The RNFL is at its floor, so a flat OCT trend does not mean stable. "
+            "Follow the fields and the macula.",
         )
     if len(fields) < ENOUGH_FIELDS or years < ENOUGH_YEARS:
         have = (
@@ -217,8 +228,8 @@ def _limits(chosen: Selection, found: Estimates) -> Iterator[Flag]:
         )
         yield Flag(
             FlagCode.TOO_FEW_TESTS,
-            f"{have} cannot rule out worsening: that takes at least {ENOUGH_FIELDS} over {ENOUGH_YEARS:.0f} years. "
-            "Test more often until there are enough.",
+            f"{have} cannot rule out worsening: that takes at least {ENOUGH_FIELDS} fields over "
+            f"{ENOUGH_YEARS:.0f} years. Test more often until there are enough.",
         )
     if not fields or found.rate.high - found.rate.low > WIDE_RATE_INTERVAL:
         doubt = f"The rate could be anywhere from {found.rate.low:+.1f} to {found.rate.high:+.1f} dB a year"

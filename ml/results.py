@@ -14,7 +14,7 @@ from ml.clinical.grids import Pattern
 HORIZONS = (1.0, 2.0, 5.0)
 # What each model's probability is of. Progression is true loss beyond ageing: of MD at this rate, or of
 # this many points at 1 dB a year.
-PROGRESSION_DB_PER_YEAR, PROGRESSING_POINTS = -0.2, 3
+PROGRESSION_DB_PER_YEAR, PROGRESSING_POINTS = -0.1, 3
 RAPID_DB_PER_YEAR = -1.0
 # A central defect: this many points of one hemifield of the 10-2, this far below normal.
 DEFECT_POINTS, DEFECT_DB = 3, -6.0

@@ -31,8 +31,6 @@ class Signs(NamedTuple):
 
     step_upper: float  # dB across the vertical midline; positive if the temporal side is the worse
     step_lower: float
-    jump: float  # of the last MD from the mean of the two before it
-    jump_years: float
     highest_td: float
     least_measured: float  # the share of points in the least complete field
     has_points: float
@@ -49,21 +47,15 @@ def _midline_steps(td: Floats) -> Floats:
 
 
 def read(batch: Batch) -> list[Signs]:
-    fields, tests = batch.fields, batch.tests
+    fields = batch.fields
     signs = np.zeros((len(batch.eyes.age), len(Signs._fields)))
     if len(fields.eye):
         first = np.flatnonzero(np.diff(fields.eye, prepend=-1))
         last, eyes = np.append(first[1:], len(fields.eye)) - 1, fields.eye[first]
         signs[eyes, :2] = _midline_steps(fields.td[last])
-        signs[eyes, 4] = np.maximum.reduceat(fields.td.max(axis=1), first)
-        signs[eyes, 5] = np.minimum.reduceat(fields.measured.mean(axis=1), first)
-        signs[eyes, 6] = 1
-    count = np.bincount(tests.eye, minlength=len(signs))
-    eyes = np.flatnonzero(count > 1)
-    last = count.cumsum()[eyes] - 1
-    before = np.stack([last - 1, last - np.minimum(count[eyes] - 1, 2)])
-    signs[eyes, 2] = tests.md[last] - tests.md[before].mean(axis=0)
-    signs[eyes, 3] = -tests.years[before].mean(axis=0)
+        signs[eyes, 2] = np.maximum.reduceat(fields.td.max(axis=1), first)
+        signs[eyes, 3] = np.minimum.reduceat(fields.measured.mean(axis=1), first)
+        signs[eyes, 4] = 1
     return list(map(Signs._make, signs.tolist()))
 
 

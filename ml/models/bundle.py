@@ -40,6 +40,11 @@ class Provenance(msgspec.Struct, frozen=True):
     central_validated: bool  # on real 24-2/10-2 pairs
     tuned_from: str | None = None  # the version of the bundle that training started from
 
+    def __str__(self) -> str:
+        eyes = self.trained_on.eyes + self.validated_on.eyes
+        origin = f"tuned from {self.tuned_from}" if self.tuned_from else "trained"
+        return f"{origin} on {eyes:,} eyes; 10-2 {'validated' if self.central_validated else 'preliminary'}"
+
 
 class _Format(msgspec.Struct):
     format: int

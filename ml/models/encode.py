@@ -15,8 +15,9 @@ import numpy as np
 from ml.clinical.exams import DAYS_PER_YEAR, Exam
 from ml.clinical.grids import Pattern
 from ml.clinical.indices import as_24_2, from_total_deviation, total_deviation
+from ml.clinical.norms import normal
 from ml.clinical.surface import Floats
-from ml.models.places import CENTRE, WIDE, Indexes, averaging, likeness, resample
+from ml.models.places import CENTRE, WIDE, Indexes, averaging, central_normal, likeness, resample
 from ml.selection import Selection, has_points
 
 # Each is the mean of the eye's last three readings.
@@ -82,6 +83,13 @@ def deviations(pattern: Pattern, exams: Sequence[Exam], age: Floats) -> Floats:
     return np.where(sensitivities[:, None], total_deviation(pattern, given, age), given)
 
 
+def central_deviations(pattern: Pattern, td: Floats, age: Floats) -> Floats:
+    """(exams, 68) from `places.central_normal`, with NaN where the pattern has no point."""
+    if pattern is Pattern.G1:
+        return resample(pattern, td, central=True)
+    return resample(pattern, td + normal(pattern, age), central=True) - central_normal(age)
+
+
 def _sum_by_eye(values: Floats, eye: Indexes) -> Floats:
     """Each row gets its eye's sum. `eye` is sorted."""
     first = np.diff(eye, prepend=-1) > 0
@@ -124,7 +132,7 @@ def _read_points(exams: list[Exam], eye: Indexes, age: Floats) -> _Points:
     for pattern, rows in rows_of.items():
         td = deviations(pattern, [exams[row] for row in rows], age[rows])
         if pattern not in (Pattern.P24_2, Pattern.P30_2):
-            points.central[rows] = resample(pattern, td, central=True)
+            points.central[rows] = central_deviations(pattern, td, age[rows])
         scale = pattern
         if pattern in (Pattern.P24_2C, Pattern.P30_2):
             td, scale = as_24_2(pattern, td), Pattern.P24_2

@@ -1,18 +1,22 @@
-"""The two shapes of network that Isopter uses."""
+"""The shapes of network that Isopter uses."""
 
 import torch
 from torch import Tensor, nn
 
 
-class PlaceNetwork(nn.Module):
-    """One small network shared by every place of a field, told where it is and what the whole eye is like.
+def summariser(features: int, outputs: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(features, 64), nn.ReLU(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, outputs)
+    )
 
-    Sharing lets a few thousand fields teach it, where a network over whole fields would learn them by heart.
+
+class PlaceNetwork(nn.Module):
+    """One small network shared by every place of a field, told where it is and what the eye is like.
+
+    Sharing lets a few thousand fields teach it; a network over whole fields would learn them by heart.
     """
 
-    def __init__(
-        self, places: int, features: int, whole: int, width: int, outputs: int, summaries: int
-    ) -> None:
+    def __init__(self, places: int, features: int, whole: int, width: int, outputs: int) -> None:
         super().__init__()
         self.place = nn.Parameter(torch.randn(places, width) * 0.05)
         self.local = nn.Linear(features, width, bias=False)
@@ -20,17 +24,16 @@ class PlaceNetwork(nn.Module):
         self.mix = nn.Linear(width, width, bias=False)
         self.pooled = nn.Linear(width, width)
         self.head = nn.Linear(width, outputs)
-        self.summary = nn.Sequential(nn.Linear(width + whole, 64), nn.ReLU(), nn.Linear(64, summaries))
 
-    def forward(self, features: Tensor, whole: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """(eyes, places, features) and (eyes, whole) to each place's outputs and state, and the eye's outputs."""
+    def forward(self, features: Tensor, whole: Tensor) -> tuple[Tensor, Tensor]:
+        """(eyes, places, features) and (eyes, whole) to each place's outputs and its state."""
         state = self.local(features).add_(self.place).add_(self.whole(whole)[:, None]).relu_()
         state = self.mix(state).add_(self.pooled(state.mean(1))[:, None]).relu_()
-        return self.head(state), state, self.summary(torch.cat([state.mean(1), whole], 1))
+        return self.head(state), state
 
 
 class Committee(nn.Module):
-    """Several two-layer networks with a linear bypass, run as one. Few eyes worsen fast, so one alone overfits."""
+    """Several two-layer networks, each with a linear bypass, run as one. One alone would overfit."""
 
     def __init__(self, members: int, features: int, width: int, outputs: int) -> None:
         super().__init__()
@@ -44,3 +47,8 @@ class Committee(nn.Module):
         """(eyes, features) or (members, eyes, features) to (members, eyes, outputs)."""
         hidden = nn.functional.silu(features @ self.hidden + self.hidden_bias)
         return hidden @ self.out + features @ self.bypass + self.out_bias
+
+    def size(self) -> Tensor:
+        """A member's squared weights, for a penalty."""
+        squares = self.bypass.square().sum() + self.out.square().sum() + 0.1 * self.hidden.square().sum()
+        return squares / len(self.out)

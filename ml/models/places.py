@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from ml.clinical.anatomy import disc_angle, sectors
 from ml.clinical.grids import BLIND_SPOT, GRIDS, Pattern
+from ml.clinical.norms import normal, normal_at
 from ml.clinical.surface import Floats
 from ml.results import DEFECT_DB, DEFECT_POINTS
 
@@ -19,6 +20,21 @@ WIDE_SECTORS = sectors(Pattern.P24_2)[SEEING]
 # How far a point may lie from a place and still stand for it. Only G1 points lie off the two grids.
 _G1_REACH_WIDE_DEG = 4.5
 _G1_REACH_CENTRE_DEG = 1.5
+
+
+def wide_normal(age: Floats) -> Floats:
+    return normal(Pattern.P24_2, age)[..., SEEING]
+
+
+def central_normal(age: Floats) -> Floats:
+    """(*age.shape, 68) the 24-2's own hill of vision at the 10-2's places, which the 10-2 model works from.
+
+    The 10-2's norms come from other people, and lie about 1 dB higher at the four places the two share.
+    """
+    hill, shared = normal_at(*CENTRE.T, age[..., None]), (np.abs(CENTRE) == 3).all(axis=1)
+    dent = wide_normal(age)[..., (np.abs(WIDE) == 3).all(axis=1)] - hill[..., shared]
+    level: Floats = hill + dent.mean(axis=-1, keepdims=True)
+    return level
 
 
 def distances(to: Floats, source: Floats) -> Floats:

@@ -9,10 +9,9 @@ from numpy.random import Generator
 from ml.clinical.exams import DAYS_PER_YEAR, Exam, Eye, History, Points
 from ml.clinical.grids import BLIND_SPOT, Pattern
 from ml.clinical.indices import from_total_deviation, md_weights
-from ml.clinical.norms import normal
 from ml.clinical.surface import Floats
 from ml.models.encode import USUAL_RNFL_FLOOR_UM
-from ml.models.places import SEEING
+from ml.models.places import SEEING, central_normal, wide_normal
 from ml.results import PROGRESSING_POINTS, PROGRESSION_DB_PER_YEAR
 from ml.simulate import fields
 from ml.simulate.fields import Eyes
@@ -51,19 +50,19 @@ def on_grid(wide: Floats) -> Floats:
 
 
 def true_md(eyes: Eyes, years: Floats) -> Floats:
-    td = np.maximum(fields.true_td(eyes, years), -fields.wide_normal(eyes.age[:, None] + years))
+    td = np.maximum(fields.true_td(eyes, years), -wide_normal(eyes.age[:, None] + years))
     md: Floats = td @ md_weights(Pattern.P24_2)[SEEING]
     return md
 
 
 def wide_tests(rng: Generator, eyes: Eyes, years: Floats) -> Floats:
-    true = fields.true_td(eyes, years) + fields.wide_normal(eyes.age[:, None] + years)
+    true = fields.true_td(eyes, years) + wide_normal(eyes.age[:, None] + years)
     return fields.measure(rng, eyes, true, years)
 
 
 def central_tests(rng: Generator, eyes: Eyes, years: Floats) -> Floats:
     td = fields.true_central_td(eyes, fields.true_td(eyes, years))
-    return fields.measure(rng, eyes, td + normal(Pattern.P10_2, eyes.age[:, None] + years), years)
+    return fields.measure(rng, eyes, td + central_normal(eyes.age[:, None] + years), years)
 
 
 def ten_twos(rng: Generator, wide_td: Floats, age: Floats) -> Floats:
@@ -76,7 +75,7 @@ def truth(eyes: Eyes, years: Floats) -> Truth:
     span = years[:, -1:].clip(1)
     ends = span * [0, 1]
     ages = eyes.age[:, None] + ends
-    td = np.maximum(fields.true_td(eyes, ends), -fields.wide_normal(ages))
+    td = np.maximum(fields.true_td(eyes, ends), -wide_normal(ages))
     found = from_total_deviation(Pattern.P24_2, on_grid(td), ages)
     points, md, vfi = (td[:, 1] - td[:, 0]) / span, np.diff(found.md) / span, np.diff(found.vfi) / span
     progressing = (md[:, 0] <= PROGRESSION_DB_PER_YEAR) | ((points <= -1).sum(axis=1) >= PROGRESSING_POINTS)

@@ -11,10 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from ml.clinical.grids import Pattern
-from ml.clinical.norms import normal
 from ml.clinical.surface import Floats
-from ml.models.places import CENTRE, SEEING, WIDE, averaging, likeness
+from ml.models.places import CENTRE, WIDE, averaging, likeness
 
 # The retest SD of one point, by its true sensitivity. Below 0 dB a point is only now and then seen.
 _NOISE_AT_DB = (-12, -4, 2, 10, 15, 20, 24, 27, 30, 34)
@@ -76,10 +74,11 @@ def _shapes(rng: Generator, td: Floats) -> Floats:
     patches = np.where(
         rng.random((count, 1)) < 0.5, _patches(rng, (count,), 30, 40), _patches(rng, (count,), 12, 25)
     )
+    weakened = nearby + 0.7 * defect * (td > -22)
     latent = (
         patches
-        + rng.uniform(0, 2.5, (count, 1)) * nearby
-        + 0.35 * rng.standard_normal(td.shape)
+        + rng.uniform(0, 2.5, (count, 1)) * weakened
+        + 0.25 * rng.standard_normal(td.shape)
         - 3 * (td < -27)
     )
     edge = np.quantile(latent, 0.5, axis=1, keepdims=True) + rng.uniform(-0.5, 1.2, (count, 1))
@@ -106,7 +105,7 @@ def draw(rng: Generator, count: int, td: Floats | None = None) -> Eyes:
         detail=0.85 * _patches(rng, (count,), 7, 25, True) + 0.3 * rng.standard_normal((count, len(CENTRE))),
         point_noise=rng.lognormal(0, 0.24, count),
         noise_growth=rng.uniform(0.5, 1.2, count),
-        visit_noise=rng.lognormal(np.log(0.52 + damage / 35), 0.62),
+        visit_noise=rng.lognormal(np.log(0.42 + damage / 40), 0.65),
         learning=rng.exponential(0.7, count) * (rng.random(count) < 0.35),
     )
 
@@ -117,10 +116,6 @@ def true_td(eyes: Eyes, years: Floats) -> Floats:
     drift = (eyes.drift[:, None] * years.clip(max=8))[..., None]
     td: Floats = eyes.td[:, None] + lost[..., None] * eyes.shape[:, None] + drift
     return td
-
-
-def wide_normal(age: Floats) -> Floats:
-    return normal(Pattern.P24_2, age)[..., SEEING]
 
 
 @cache
@@ -154,12 +149,14 @@ def measure(rng: Generator, eyes: Eyes, sensitivity: Floats, years: Floats) -> F
     draws += np.sqrt(clustered) * _patches(rng, rows, 14, 70, central)
     # A lapse of attention reads far too low; nothing reads as far too high.
     lapses = rng.exponential(5, sd.shape) * (rng.random(sd.shape) < rng.uniform(0, 0.03, (len(years), 1, 1)))
-    visit = rng.standard_normal(rows) - rng.exponential(2.5, rows) * (rng.random(rows) < 0.04)
+    visit = rng.standard_normal(rows)
     memory = rng.uniform(0.05, 1, len(years)) * (rng.random(len(years)) < 0.5) + 1e-3
     for test in range(1, rows[1]):
         kept = 0.7 * np.exp((years[:, test - 1] - years[:, test]) / memory)
         visit[:, test] = kept * visit[:, test - 1] + np.sqrt(1 - kept**2) * visit[:, test]
     visit *= eyes.visit_noise[:, None]
+    off_day = rng.random(rows) < rng.uniform(0, 0.2, (len(years), 1))
+    visit += off_day * rng.normal(-0.4, 1.8, rows) * rng.lognormal(0, 0.3, rows)
     visit[:, 0] -= eyes.learning
     scatter = sd * draws * rng.lognormal(-0.05, 0.18, (*rows, 1)) * np.where(draws > 0, 0.88, 1.05)
     read: Floats = sensitivity + scatter - lapses + visit[..., None] * (0.8 + 0.14 * usual)

@@ -1,4 +1,4 @@
-"""A believable clinic of simulated patients, with every kind of eye that Isopter has something to say about."""
+"""A believable clinic of simulated patients, with every kind of eye that Isopter speaks about."""
 
 from datetime import date, timedelta
 from enum import Enum, auto
@@ -40,9 +40,9 @@ _WEIGHTS = dict.fromkeys(Story, 3.0) | {
     Story.SINGLE_TEST: 6,
 }
 # The range of the worse eye's severity, and of its rate in dB a year.
-_COURSES = dict.fromkeys(Story, ((-1.4, 0.3), (0.0, 0.0))) | {
-    Story.PROGRESSING: ((-0.3, 0.6), (-0.9, -0.4)),
-    Story.RAPID: ((0.0, 0.6), (-2.4, -1.5)),
+_COURSES = dict.fromkeys(Story, ((-1.6, 0.0), (0.0, 0.0))) | {
+    Story.PROGRESSING: ((-0.5, 0.3), (-0.9, -0.4)),
+    Story.RAPID: ((-0.4, 0.0), (-2.6, -1.8)),
     Story.ACCELERATING: ((-0.4, 0.1), (0.0, 0.0)),
     Story.ADVANCED: ((2.0, 2.5), (-0.4, 0.0)),
     Story.CATARACT: ((-1.8, -1.2), (-0.9, -0.7)),
@@ -61,7 +61,7 @@ def _eyes(rng: Generator, story: Story, years: Floats) -> Eyes:
     return eyes._replace(
         age=np.full(2, rng.uniform(48, 80)),
         rate=rate * np.array([1, rng.uniform(0, 0.35)]),
-        shape=np.ones_like(eyes.shape) if story is Story.CATARACT else 0.25 + 0.75 * eyes.shape,
+        shape=np.ones_like(eyes.shape) if story is Story.CATARACT else 0.45 + 0.55 * eyes.shape,
         bend=np.array([-2.8 * (story is Story.ACCELERATING), 0]),
         knee_years=np.full(2, years[-1] - 2.2),
         drift=np.zeros(2),
@@ -126,7 +126,7 @@ def _patient(rng: Generator, story: Story, number: int, today: date) -> tuple[Hi
     exams: list[list[Exam]] = [[], []]
     for row, side in enumerate(sides):
         usual_iop, cct = rng.normal(15.5, 2) - 2 * eyes.rate[row], float(round(rng.normal(540, 30)))
-        followed_centrally = story is not Story.MD_ONLY and cohort.true_md(eyes, both)[row, 0] < -9
+        followed_centrally = story is not Story.MD_ONLY and cohort.true_md(eyes, both)[row, 0] < -5
         for test, when in enumerate(years):
             day, age, read = cohort.day(when, first), eyes.age[row] + when, wide[row, test]
             faster = story is Story.STRATEGY_CHANGE and test >= len(years) - 2

@@ -12,10 +12,9 @@ from ml.clinical.exams import Exam, History
 from ml.clinical.grids import Pattern
 from ml.clinical.surface import Floats
 from ml.models.encode import encode
-from ml.models.places import WIDE
+from ml.models.places import WIDE, wide_normal
 from ml.models.predictor import MAX_HORIZON_YEARS
 from ml.selection import Selection, has_points, select
-from ml.simulate.fields import wide_normal
 
 Patients = list[tuple[str, History]]  # each eye, under its patient's id
 LATER_TESTS = 5
@@ -123,10 +122,10 @@ def cut(course: Course, seen: Iterable[int]) -> Case:
     )
 
 
-def _thinned(rng: Generator, case: Case) -> Case:
+def with_gaps(rng: Generator, chosen: Selection) -> Selection:
     """The gaps that real records have: no birth date, no PSD, points for some tests only."""
-    chosen, luck = case.chosen, rng.random(3)
-    if luck[0] < 0.05 and not has_points(chosen.fields[-1]):
+    luck = rng.random(3)
+    if luck[0] < 0.08 and not has_points(chosen.fields[-1]):
         chosen = chosen._replace(history=replace(chosen.history, birth_date=None))
     if luck[1] < 0.12 and chosen.device_md:
         chosen = chosen._replace(
@@ -136,7 +135,7 @@ def _thinned(rng: Generator, case: Case) -> Case:
         chosen = chosen._replace(
             fields=[without_points(e) if rng.random() < 0.4 else e for e in chosen.fields]
         )
-    return case._replace(chosen=chosen)
+    return chosen
 
 
 def windows(rng: Generator, eyes: Iterable[Course], extra: int) -> list[Case]:
@@ -150,7 +149,8 @@ def windows(rng: Generator, eyes: Iterable[Course], extra: int) -> list[Case]:
             last = int(rng.integers(1, tests - 1))
             start = int(rng.integers(0, last + 1))
             drawn.add((*(test for test in range(start, last) if rng.random() < 0.8), last))
-        cases += [_thinned(rng, cut(course, seen)) for seen in sorted(drawn) if len(seen) <= seen[-1]]
+        copies = [cut(course, seen) for seen in sorted(drawn) if len(seen) <= seen[-1]]
+        cases += [case._replace(chosen=with_gaps(rng, case.chosen)) for case in copies]
     return cases
 
 

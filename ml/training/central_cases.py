@@ -9,10 +9,9 @@ from numpy.random import Generator
 
 from ml.clinical.exams import Exam, Eye, History
 from ml.clinical.grids import GRIDS, Pattern
-from ml.clinical.norms import normal
 from ml.clinical.surface import Floats
-from ml.models.encode import deviations
-from ml.models.places import resample
+from ml.models.encode import central_deviations, deviations
+from ml.models.places import central_normal
 from ml.selection import Selection, has_points, select
 from ml.simulate import cohort, fields
 from ml.training.cases import Course, cut, without_indices
@@ -32,14 +31,14 @@ _24_2C_IN_10_2 = [
 
 class CentralCase(NamedTuple):
     chosen: Selection
-    td: Floats  # (68,) NaN where the answer is unknown
+    sensitivity: Floats  # (68,) NaN where the answer is unknown
 
 
-def _central_td(exam: Exam, history: History) -> Floats:
-    pattern = exam.pattern or Pattern.P24_2
-    td = deviations(pattern, [exam], np.array([history.age(exam.day)], float))
-    central: Floats = resample(pattern, td, central=True)[0]
-    return central
+def _centre(exam: Exam, history: History) -> Floats:
+    """(68,) on a Humphrey's scale."""
+    pattern, age = exam.pattern or Pattern.P24_2, np.array([history.age(exam.day)], float)
+    read: Floats = central_deviations(pattern, deviations(pattern, [exam], age), age) + central_normal(age)
+    return read[0].clip(0).round(6)
 
 
 def _blank(exam: Exam, hidden: Sequence[int]) -> Exam:
@@ -55,8 +54,8 @@ def _blank(exam: Exam, hidden: Sequence[int]) -> Exam:
 def hide_centre(exam: Exam, history: History, also: Sequence[int] = ()) -> CentralCase:
     """One 24-2 without the four points that it shares with the 10-2, or one G1 without its innermost."""
     shown = _blank(exam, [*_HIDDEN[exam.pattern or Pattern.P24_2], *also])
-    td = np.where(np.isnan(_central_td(shown, history)), _central_td(exam, history), np.nan)
-    return CentralCase(select(History(history.eye, (shown,), history.birth_date)), td)
+    answer = np.where(np.isnan(_centre(shown, history)), _centre(exam, history), np.nan)
+    return CentralCase(select(History(history.eye, (shown,), history.birth_date)), answer)
 
 
 def hidden_centres(eyes: Iterable[Course], rng: Generator | None = None) -> list[CentralCase]:
@@ -78,7 +77,7 @@ def next_centres(eyes: Iterable[Course]) -> list[CentralCase]:
     """The centre of a 24-2 within a year stands in for a 10-2 at the four places that they share."""
     return [
         CentralCase(
-            cut(course, range(test)).chosen, _central_td(course.chosen.fields[test], course.chosen.history)
+            cut(course, range(test)).chosen, _centre(course.chosen.fields[test], course.chosen.history)
         )
         for course in eyes
         for test in range(1, len(course.years))
@@ -98,7 +97,7 @@ def real_pairs(eyes: Iterable[Course]) -> list[CentralCase]:
                 before = before._replace(
                     ten_twos=[exam for exam in before.ten_twos if exam.day < ten_two.day]
                 )
-                cases.append(CentralCase(before, _central_td(ten_two, chosen.history)))
+                cases.append(CentralCase(before, _centre(ten_two, chosen.history)))
     return cases
 
 
@@ -109,10 +108,10 @@ def _as_24_2c(wide: Floats, central: Floats) -> Floats:
 
 
 def simulated_pairs(rng: Generator, eyes: fields.Eyes, tests: int) -> list[CentralCase]:
-    """24-2s, with 10-2s or 24-2Cs among them or in their stead; the answer is one more 10-2 on the last day."""
+    """24-2s, with 10-2s or 24-2Cs among or instead of them. The answer is a new 10-2 on the last day."""
     years = fields.schedule(rng, len(eyes.age), tests)
     wide, central = cohort.wide_tests(rng, eyes, years), cohort.central_tests(rng, eyes, years)
-    truth = cohort.central_tests(rng, eyes, years)[:, -1] - normal(Pattern.P10_2, eyes.age + years[:, -1])
+    truth = cohort.central_tests(rng, eyes, years)[:, -1]
     kinds = rng.choice(["24-2", "both", "24-2C", "10-2"], len(years), p=[0.55, 0.25, 0.1, 0.1])
     cases = []
     for eye, kind in enumerate(kinds):

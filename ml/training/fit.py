@@ -1,6 +1,7 @@
 """The optimiser's loop, the losses, and tables of tensors to draw batches from."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -9,13 +10,9 @@ from rich.progress import Progress
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from ml.models.encode import encode
-from ml.models.predictor import CentralInputs, Inputs, Predictor
 from ml.models.trend import QUANTILES
-from ml.selection import Selection
 
 Table = TypeVar("Table", bound=tuple[Any, ...])  # a NamedTuple of tensors with one row a case
-_CHUNK = 512
 
 
 @dataclass
@@ -23,6 +20,12 @@ class Trainer:
     effort: float = 1.0  # scales every number of steps
     pace: float = 1.0  # scales every learning rate
     progress: Progress = field(default_factory=lambda: Progress(disable=True))
+
+    @contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        task = self.progress.add_task(name, total=None)
+        yield
+        self.progress.update(task, total=1, completed=1)
 
     def run(
         self,
@@ -55,10 +58,6 @@ def stack(tables: Sequence[Table]) -> Table:
     return type(tables[0])(*map(torch.cat, zip(*tables, strict=True)))
 
 
-def tensors(table: Any, like: Tensor) -> Any:
-    return type(table)(*(torch.as_tensor(part).to(like) for part in table))
-
-
 def sampler(weights: Tensor) -> Callable[..., Tensor]:
     """Draws row numbers in any shape, each in proportion to its weight."""
     below = weights.double().cumsum(0)
@@ -69,27 +68,6 @@ def sampler(weights: Tensor) -> Callable[..., Tensor]:
         )
 
     return draw
-
-
-@torch.no_grad()
-def read(predictor: Predictor, selections: Sequence[Selection]) -> Inputs:
-    parts = []
-    for start in range(0, len(selections), _CHUNK):
-        batch = encode(selections[start : start + _CHUNK])
-        _, _, inputs = predictor.read(batch, predictor.observe(batch))
-        parts.append(inputs._replace(points=inputs.points.half()))
-    return stack(parts)
-
-
-@torch.no_grad()
-def read_central(predictor: Predictor, selections: Sequence[Selection]) -> CentralInputs:
-    parts = []
-    for start in range(0, len(selections), _CHUNK):
-        batch = encode(selections[start : start + _CHUNK])
-        _, points, inputs = predictor.read(batch, predictor.observe(batch))
-        central = predictor.read_central(batch, points, inputs)
-        parts.append(central._replace(places=central.places.half()))
-    return stack(parts)
 
 
 def pinball(interval: Tensor, truth: Tensor, *, floored: bool = False) -> Tensor:

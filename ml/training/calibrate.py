@@ -1,0 +1,86 @@
+"""Intervals and probabilities, set on patients that a network did not learn from."""
+
+import torch
+from sklearn.linear_model import LogisticRegression
+from torch import Tensor
+
+from ml.models.heads import CentralInputs, Inputs
+from ml.models.predictor import Predictor
+from ml.results import RAPID_DB_PER_YEAR
+from ml.training.fit import rows
+from ml.training.split import FOLDS
+from ml.training.tables import Centres, Later, Source
+
+COVERAGE = 0.9
+_CALIBRATED_YEARS = 5
+_MIN_RAPID_CASES = 30
+
+
+def _widening(interval: Tensor, truth: Tensor, *, floored: bool = False) -> Tensor:
+    """The factor on both sides of the intervals that makes them cover."""
+    known = ~truth.isnan()
+    (estimate, low, high), truth = interval[known].unbind(-1), truth[known]
+    needed = torch.where(
+        truth < estimate, (estimate - truth) / (estimate - low), (truth - estimate) / (high - estimate)
+    )
+    if floored:  # an interval wholly below the floor covers a point that was not seen
+        needed = torch.where((truth == 0) & (estimate <= 0), 0, needed)
+    return (
+        needed.sort().values[int(COVERAGE * len(needed))].clamp(0.7, 2)
+        if len(needed)
+        else truth.new_tensor(1.0)
+    )
+
+
+def _soon(truth: Tensor, years: Tensor) -> Tensor:
+    return torch.where(
+        (years <= _CALIBRATED_YEARS).view(*years.shape, *[1] * (truth.ndim - 2)), truth, torch.nan
+    )
+
+
+@torch.no_grad()
+def forecast_widening(predictor: Predictor, inputs: Inputs, later: Later) -> Tensor:
+    index = (later.validation * later.as_seen * later.has_points).nonzero()[:5000, 0]
+    answer = rows(later, index)
+    forecast = predictor.forecast(rows(inputs, index), answer.years.nan_to_num())
+    return _widening(forecast, _soon(answer.sensitivity, answer.years), floored=True)
+
+
+@torch.no_grad()
+def central_widening(predictor: Predictor, inputs: CentralInputs, truth: Centres) -> Tensor:
+    """On real pairs, if there are any; else on the hidden centres of real 24-2s."""
+    pairs, hidden = (truth.validation * (truth.source == source) for source in (Source.PAIR, Source.HIDDEN))
+    index = (pairs if pairs.sum() >= 20 else hidden).nonzero()[:5000, 0]
+    return _widening(predictor.central(rows(inputs, index))[0], truth.sensitivity[index], floored=True)
+
+
+def _out_of_fold(by_member: Tensor, fold: Tensor) -> Tensor:
+    """(members, cases, ...) to (cases, ...), from the members that never saw each case."""
+    return by_member.unflatten(0, (-1, FOLDS)).mean(0)[
+        fold.long(), torch.arange(len(fold), device=fold.device)
+    ]
+
+
+@torch.no_grad()
+def md(predictor: Predictor, inputs: Inputs, later: Later) -> None:
+    index = later.as_seen.nonzero()[:, 0]
+    answer, given = (
+        rows(later._replace(sensitivity=later.md), index),
+        rows(inputs._replace(points=inputs.rate), index),
+    )
+    forecast = _out_of_fold(predictor.md(given, answer.years.nan_to_num()), answer.fold)
+    predictor.md.widening.mul_(_widening(forecast, _soon(answer.md, answer.years)))
+
+
+@torch.no_grad()
+def rapid(predictor: Predictor, eye: Tensor, later: Later) -> None:
+    cases = (later.as_seen > 0) & ~later.slope.isnan()
+    predictor.rapid.usual_eye.copy_(eye[later.as_seen > 0].median(0).values)
+    label = (later.slope[cases] < RAPID_DB_PER_YEAR).cpu().numpy()
+    if min(label.sum(), (~label).sum()) < _MIN_RAPID_CASES:
+        # Too few to fit to. A vote adds up one and a half log odds that training calibrated.
+        predictor.rapid.calibration.copy_(torch.tensor([2 / 3, 0.0]))
+        return
+    votes = _out_of_fold(predictor.rapid.votes(eye[cases]), later.fold[cases]).cpu().numpy()
+    fitted = LogisticRegression(C=100).fit(votes[:, None], label, later.weight[cases].cpu().numpy())
+    predictor.rapid.calibration.copy_(torch.tensor([fitted.coef_[0, 0], fitted.intercept_[0]]))
