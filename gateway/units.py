@@ -12,7 +12,7 @@ from ml.clinical.exams import MEASURES, NOT_SEEN
 _DIGITS = r"(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)"
 _NUMBER = re.compile(rf"[+-]?{_DIGITS}")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
-_QUANTITY = re.compile(rf"([+-]?{_DIGITS})\s*([^0-9.,+\-/:\s].*)?", re.DOTALL)
+_QUANTITY = re.compile(rf"([+-]?{_DIGITS})\s*((?![eE][-+]?[0-9])[^0-9.,+\-/:\s_].*)?", re.DOTALL)
 _FRACTION = re.compile(rf"({_DIGITS})\s*(?:/|of)\s*({_DIGITS})")
 # Letters missed or gained on the line, as in 20/40-2, are left aside.
 _SNELLEN = re.compile(rf"({_DIGITS})\s*/\s*({_DIGITS})(?:\s*[+-][0-9]?)*")

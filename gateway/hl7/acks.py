@@ -120,7 +120,8 @@ def _errors(problems: Sequence[Problem], version: str) -> str:
     def located(problem: Problem) -> str:
         return "^".join([*problem.where.split("^"), "", ""][:3])
 
-    summary = f"|{escape(problems[0].cause[:80])}\r"
+    # MSA-3 was withdrawn in v2.7.
+    summary = f"|{escape(problems[0].cause[:80])}\r" if version < "2.7" else "\r"
     if version < "2.5":
         # Before v2.5 there is only ERR-1, so the cause takes the place of the code's name.
         errors = (f"{located(p)}^{p.code}&{escape(p.cause)}&HL70357" for p in problems)

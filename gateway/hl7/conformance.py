@@ -1,5 +1,6 @@
 """The standard's own field names and rules, from hl7apy. It is far too slow for the listener."""
 
+import re
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -28,6 +29,8 @@ def violations(message: Message) -> list[str]:
     version = segments[0].text(12)
     if version not in hl7apy.SUPPORTED_LIBRARIES:
         return [f"MSH^1^12: {version[:20]!r} is not a version that can be checked"]
+    # Before v2.3.1 no structure is named, and hl7apy would look for an ACK_R01.
+    lines[0] = re.sub(r"\|ACK\^\w*\|", "|ACK|", lines[0])
     found = []
     # hl7apy reports a bad value by whatever error its own conversion happens to raise.
     for segment, line in zip(segments, lines, strict=True):

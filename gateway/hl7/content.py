@@ -108,22 +108,20 @@ class Content:
             person, reported = person_of(pid), moment_at(order.obr, 22, self._zone or UTC)[1]
             for _, exam, _ in versions:
                 if exam and person.birth_date and exam.day.year < person.birth_date.year:
-                    raise Fault(
-                        order.obr.where(7), f"the exam's date, {exam.day}, is before the patient's birth"
+                    raise Fault(order.obr.where(7), f"the exam's date, {exam.day}, is before the birth")
+            for status, exam, patch in versions:
+                self.facts.append(
+                    Report(
+                        patient=patient,
+                        at=self._at,
+                        person=person,
+                        key=key,
+                        status=status,
+                        exam=exam,
+                        patch=patch,
+                        reported=reported,
                     )
-            self.facts += [
-                Report(
-                    patient=patient,
-                    at=self._at,
-                    person=person,
-                    key=key,
-                    status=status,
-                    exam=exam,
-                    patch=patch,
-                    reported=reported,
                 )
-                for status, exam, patch in versions
-            ]
         except Fault as cause:
             self.problems.append(cause.problem)
             eye, day = self._orders.subject(order, self._zone)

@@ -185,7 +185,10 @@ class Mapping(_Strict):
     @pydantic.field_validator("codes")
     @classmethod
     def _templates(cls, codes: dict[str, Meaning]) -> dict[str, Meaning]:
+        seen: dict[str, str] = {}
         for code, meaning in codes.items():
+            if code != (first := seen.setdefault(code.upper(), code)):
+                raise ValueError(f"{code} is there twice, also as {first}: letter case is ignored")
             blanks = sorted(re.findall(r"\{(.*?)\}", code))
             if blanks not in ([], ["n"], ["x", "y"]):
                 raise ValueError(f"{code}: a code may hold {{n}}, or {{x}} and {{y}}")

@@ -78,17 +78,18 @@ def component(raw: str, number: int = 1, codec: str = "utf-8") -> str:
 
 
 class Observations:
-    """OBX segments as a table. Splitting them all at once is three times as fast as one by one."""
+    """OBX segments as a table. Where all have as many fields, one split gives every column."""
 
     def __init__(self, segments: list[Segment]) -> None:
         self.first = segments[0].first_obx
         run = "".join([segment.run for segment in segments])
         self.size = len(run)
-        marked = run.replace("\rOBX|", "|\r|")
-        self.count = (len(run) - len(marked)) // 2
+        marked = run.replace("\r", "|\r")
+        self.count = len(marked) - len(run)
         self._cells = marked.split("|")
         self._width, ragged = divmod(len(self._cells) - 1, self.count or 1)
-        if self.count and (ragged or self._cells[1 :: self._width].count("\r") != self.count):
+        if self.count and (ragged or self._cells[1 :: self._width].count("\rOBX") != self.count):
+            self.count = run.count("\rOBX|")
             rows = (("|" + row + "|" * _OBX_WIDTH).split("|", _OBX_WIDTH) for row in run.split("\rOBX|")[1:])
             self._cells = ["", *chain.from_iterable(row[:_OBX_WIDTH] for row in rows)]
             self._width = _OBX_WIDTH
@@ -131,7 +132,7 @@ def parse(body: bytes, codec: str | None = None) -> Message:
         fault = Fault("", f"the message has over {MAX_DELIMITERS:,} fields and lines", Error.VALUE_TOO_LONG)
     if "\n" in text:
         text = text.replace("\r\n", "\r").replace("\n", "\r")
-    if "\r\r" in text or "\r " in text:
+    if "\r\r" in text or "\r " in text or "\t" in text:
         text = _BLANK.sub("\r", text)
     if not text.startswith("MSH|^~\\&|"):
         text = recode(text, delimiters, STANDARD)

@@ -78,7 +78,7 @@ class Patients:
     def _identifiers(self, segment: Segment, field: int) -> list[_Identifier]:
         found = []
         for repetition in segment.raw(field).split("~"):
-            number, _, _, authority, kind, _ = (repetition + "^^^^").split("^", 5)
+            number, _, _, authority, kind, _ = (repetition + "^^^^^").split("^", 5)
             number, kind = unescape(number.strip(), segment.codec), kind.strip().upper()
             if number in ("", '""') or (kind in _NOT_PATIENT_NUMBERS and kind != self._rule.type):
                 continue

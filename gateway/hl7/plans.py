@@ -1,5 +1,6 @@
 """Which exams an order holds, and all that is known of each before its numbers and dates are read."""
 
+from contextlib import suppress
 from datetime import date
 
 from msgspec import Struct
@@ -106,18 +107,18 @@ class Planner:
         if status is Status.WITHDRAWN or part.withdrawn or (part.all_gone and status is not Status.CORRECTED):
             kinds = {str(row.kind) for row in part.rows if row.kind} or {study.kind if study else ""}
             typical = [name for kind, name in _TYPICAL.items() if kind in kinds]
-            return Plan(part, Status.WITHDRAWN, amends=True, erased=tuple(typical[:1]))
+            plan = Plan(part, Status.WITHDRAWN, amends=True, erased=tuple(typical[:1]))
+            # One order may hold a 24-2 and a 10-2. A pattern that cannot be read must not stop a withdrawal.
+            with suppress(Unreadable):
+                self._words(plan, table)
+            return plan
         if part.statuses & (CORRECTING | {"D", "W"}):
             status = Status.CORRECTED
         elif status is Status.FINAL and part.statuses & PROVISIONAL:
             status = Status.PRELIMINARY
         changes = status is Status.CORRECTED and self._mapping.corrections == "changes"
         plan = Plan(part, status, amends=changes or bool(part.statuses & CONFIRMING))
-        for row in part.worded:
-            try:
-                self._word(plan, row.meaning.name, table.cell(row.index, 5)[:MAX_FIELD])
-            except Unreadable as cause:
-                raise Misfit(row.index, 5, cause, Error.TABLE_VALUE_NOT_FOUND) from None
+        self._words(plan, table)
         plan.device = plan.device or next(
             (row.device for row in part.rows if row.device), self._mapping.device
         )
@@ -127,6 +128,13 @@ class Planner:
             plan.strategy = plan.strategy or (None if plan.amends else study.strategy)
             plan.pattern = plan.pattern or (None if any(s.places for s in part.series) else study.pattern)
         return plan
+
+    def _words(self, plan: Plan, table: Observations) -> None:
+        for row in plan.part.worded:
+            try:
+                self._word(plan, row.meaning.name, table.cell(row.index, 5)[:MAX_FIELD])
+            except Unreadable as cause:
+                raise Misfit(row.index, 5, cause, Error.TABLE_VALUE_NOT_FOUND) from None
 
     def _word(self, plan: Plan, name: str, raw: str) -> None:
         if name == "device":

@@ -41,7 +41,9 @@ def field_review(exams, number, born, order="1"):
                 rows.append(f"FL^Fixation losses||{value / 5:g}/20")
             else:
                 rows.append(f"{texts[name]}||{value:g} {'dB' if name in ('md', 'psd') else '%'}")
-        sent = [v for i, v in enumerate(exam.sensitivity or ()) if i not in BLIND_SPOT[exam.pattern]]
+        rows_first = sorted(enumerate(GRIDS[exam.pattern]), key=lambda point: (-point[1][1], point[1][0]))
+        order_sent = [i for i, _ in rows_first if i not in BLIND_SPOT[exam.pattern]]
+        sent = [exam.sensitivity[i] for i in order_sent] if exam.sensitivity else []
         for point, value in enumerate(sent, 1):
             text = "" if value is None else "<0" if value < 0 else f"{value:g}"
             rows.append(f"PT{point:02}^Threshold {point}||{text}")

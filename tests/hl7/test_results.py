@@ -1,0 +1,64 @@
+"""Results as outgoing ORU messages."""
+
+from datetime import UTC, date, datetime
+
+from gateway.hl7 import conformance, results
+from gateway.hl7.message import parse
+from gateway.identity import PatientId
+from gateway.messages import State
+from gateway.results import Result, Version
+from ml.clinical.exams import Eye
+from ml.results import Assessment, Flag, FlagCode, Interval, Level, Model, Risk
+from tests.hl7.messages import read
+
+ASSESSMENT = Assessment(
+    eye=Eye.OS,
+    bundle="1.0",
+    last_test=date(2024, 3, 12),
+    fields_used=6,
+    summary="Worsening | fast\rOBX|9",
+    md_rate=Interval(-1.234, -2, -0.5),
+    progression=Risk(0.934, Level.HIGH),
+    rapid_worsening=Risk(0.31, Level.MODERATE),
+    absent={Model.CENTRAL_FIELD: "there are no point values"},
+    flags=[Flag(FlagCode.RAPID_WORSENING, "See soon."), Flag(FlagCode.TOO_FEW_TESTS, "Test again.")],
+)
+
+
+def version(number=1, withdrawn=False):
+    result = Result(
+        patient=PatientId("HOSPITAL", "007"), assessment=ASSESSMENT, basis=[], withdrawn=withdrawn
+    )
+    return Version("p1-os", number, datetime(2024, 3, 13, tzinfo=UTC), result)
+
+
+def segments(body, name):
+    return [segment for segment in parse(body).every_segment() if segment.name == name]
+
+
+def test_a_result_is_a_standard_oru_with_risks_in_percent():
+    body = results.oru(version())
+    values = {obx.text(3): obx.text(5) for obx in segments(body, "OBX")}
+    assert conformance.violations(parse(body)) == []
+    assert (values["EYE"], values["SUMMARY"]) == ("8966001", ASSESSMENT.summary)
+    assert [values[code] for code in ("PROGRESSION", "MD-RATE", "MD-RATE-LOW")] == ["93.4", "-1.23", "-2"]
+    assert values["CENTRAL-FIELD"] == "Not assessed: there are no point values"
+
+
+def test_later_versions_correct_the_first_and_a_withdrawal_has_no_values():
+    bodies = [results.oru(each) for each in (version(), version(2), version(3, withdrawn=True))]
+    assert [(obr.text(3), obr.text(25)) for body in bodies for obr in segments(body, "OBR")] == [
+        ("p1-os", status) for status in "FCX"
+    ]
+    assert len({segments(body, "MSH")[0].text(10) for body in [*bodies, results.oru(version())]}) == 3
+    assert {(obx.text(5), obx.text(11)) for obx in segments(bodies[2], "OBX")} == {("", "W")}
+
+
+def test_nothing_shows_of_a_model_that_is_switched_off():
+    body = results.oru(version(), [Model.PROGRESSION]).lower()
+    assert (b"rapid" in body, b"summary" in body, b"too-few-tests" in body) == (False, False, True)
+
+
+def test_our_own_result_is_skipped_when_it_echoes_back_under_another_sender():
+    reading = read(results.oru(version()).replace(b"|ISOPTER|", b"|ENGINE|"))
+    assert (reading.state, "own result" in reading.skipped) == (State.SKIPPED, True)
