@@ -165,7 +165,6 @@ def pages(db):
     return {name: url for name, (url, _, _) in LISTS.items()} | {
         "patient, 16 fields an eye": usual,
         "patient, 200 fields an eye": long,
-        "patient, all 400 fields drawn": f"{long}?every=true",
         "exam": f"{usual}/exams/{entry.observation_id}",
         "report": f"{usual}/report",
         "model": "/console/model",

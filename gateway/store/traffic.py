@@ -102,9 +102,13 @@ def newest(db: Database, selection: Selection, most: int, before: int | None = N
     chosen = conditions(replace(selection, sender=None))
     if selection.state in (State.SKIPPED, State.DISMISSED):
         chosen.append(c.state != sa.literal_column("'read'"))  # as the partial index spells it
-    # Adding zero stops the planner from walking the whole table in the order of its ids.
-    number = c.id + sa.literal_column("0") if selection.sender or selection.since or selection.until else c.id
+    # Adding zero stops the planner from walking the whole table, in the order of its ids, for a rare sender.
+    number = c.id + sa.literal_column("0") if selection.sender else c.id
     with db.read() as connection:
+        if period := conditions(Selection(selection.since, selection.until)):
+            ends = sa.select(sa.func.min(c.id), sa.func.max(c.id)).where(*period)
+            first, last = connection.execute(ends).one()
+            chosen.append(c.id.between(first or 0, last or 0))
         if selection.sender:
             chosen.append(
                 c.sender.in_([n for n in _names(connection) if n.lower() == selection.sender.lower()])

@@ -51,9 +51,9 @@ def test_every_kind_of_eye_has_all_its_pages(clinic, kind):
 def test_a_long_series_shows_its_baselines_and_newest_fields_and_the_rest_on_request(clinic):
     patient = clinic.admit(falling(-0.5, 40))
     exams = [entry.observation_id for entry in patient.chart.exams]
-    short, whole = (clinic.gateway.http.get(patient.url + query).text for query in ("", "?every=true"))
+    short, earlier = (clinic.gateway.http.get(patient.url + query).text for query in ("", "?back=1"))
     assert [exam for exam in exams if exam in short] == exams[:2] + exams[-28:]
-    assert all(exam in whole for exam in exams)
+    assert [exam for exam in exams if exam in earlier] == exams[:-28]
 
 
 def test_a_report_with_every_flag_still_fits_one_page(clinic, browser):

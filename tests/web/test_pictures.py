@@ -14,7 +14,7 @@ from matplotlib.image import imread
 from msgspec.structs import replace
 
 from gateway.chart import fold
-from gateway.facts import Report
+from gateway.facts import Baseline, Report
 from gateway.identity import PatientId, Person
 from gateway.web.console import wording
 from gateway.web.console.drawing import fields
@@ -101,6 +101,16 @@ def test_the_fan_starts_at_the_last_field_and_on_its_scale():
     start, end = corners(parts(svg, "path", "forecast")[0])
     assert corners(parts(svg, "path", "test")[-1]) == [start]
     assert end[0] > start[0] and end[1] > start[1]
+
+
+def test_tests_before_a_new_baseline_stay_on_the_chart_and_leave_the_regression():
+    exams = [replace(exam, values=exam.values | {"rnfl_mean": 80.0}) for exam in falling()]
+    chart = chart_of(exams)
+    chart.decisions = [Baseline(patient=WHO, by="sample", eye=Eye.OD, day=exams[5].day)]
+    svg = timelines([views(chart, {})[Eye.OD]])[Eye.OD]
+    assert (len(parts(svg, "path", "earlier")), len(parts(svg, "path", "test"))) == (2 * 5, 2 * 3)
+    (start, _), *_ = corners(parts(svg, "path", "baseline")[0])
+    assert [corners(line)[0][0] for line in parts(svg, "path", "regression")] == [start, start]
 
 
 @st.composite

@@ -13,6 +13,7 @@ from gateway.chart import Chart, ChartExam
 from gateway.web.console import wording
 from ml.clinical.analysis import Field, analyse
 from ml.clinical.anatomy import sectors
+from ml.clinical.events import BASELINE_TESTS
 from ml.clinical.exams import DAYS_PER_YEAR, QUADRANTS, SECTORS, Exam, Eye, History, Kind, Surgery
 from ml.clinical.grids import Pattern
 from ml.clinical.indices import SEVERELY_DEPRESSED_MD
@@ -22,6 +23,7 @@ from ml.clinical.trends import Trend, oct_trends
 from ml.results import Assessment, Interval
 from ml.selection import Reason, select
 
+_LEAF = 28
 _LETTERS = ("T", "ST", "SN", "N", "IN", "IT")
 _SERVES = (
     "Central",
@@ -127,6 +129,13 @@ class EyeView:
         measured = [t for t in self.tests if t.exam.pattern is Pattern.P10_2 and t.field.indices]
         return next((test for test in reversed(measured) if not test.left_out), None)
 
+    def leaf(self, back: int) -> tuple[list[Test], int, int]:
+        """The baselines and a page of later tests, `back` from the newest; how many precede and follow it."""
+        later = self.tests[BASELINE_TESTS:]
+        end = len(later) - _LEAF * min(back, max(len(later) - 1, 0) // _LEAF)
+        start = max(end - _LEAF, 0)
+        return self.tests[:BASELINE_TESTS] + later[start:end], start, len(later) - end
+
     def trend(self, measure: str) -> Trend | None:
         """Of "md" or "vfi", on the scale and from the source that the models follow."""
         trends = self.analysis.vfi if measure == "vfi" else self.analysis.md
@@ -141,11 +150,16 @@ class EyeView:
         trend = self.trend("md")
         return trend.values[-1] if trend else None
 
-    def off_trend(self, measure: str) -> list[tuple[Test, float]]:
-        """The left-out tests that can be drawn on the trend's axis."""
+    def off_trend(self, measure: str) -> list[tuple[date, float, str]]:
+        """The left-out tests that can be drawn on this trend's axis, each with its value and why."""
+        if measure == "rnfl":
+            scans = [(entry.exam, why) for entry, why in self.other_exams if "rnfl_mean" in entry.exam.values]
+            return [
+                (e.day, e.values["rnfl_mean"], why) for e, why in scans if why and why != Reason.OTHER_SCANNER
+            ]
         central, own = self.selection.scale is Pattern.P10_2, self.selection.device_md
         return [
-            (test, value)
+            (test.exam.day, value, test.left_out)
             for test in self.tests
             if test.left_out and is_standard(test.exam) and (test.exam.pattern is Pattern.P10_2) == central
             for computed in [None if own else test.computed(measure)]

@@ -2,9 +2,9 @@
 
 from base64 import b64encode
 from hashlib import sha256
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import APIRouter, HTTPException, Query, Request, Response
 from fastapi.responses import HTMLResponse
 
 from gateway.chart import Chart
@@ -21,9 +21,6 @@ from ml.clinical.exams import Eye
 from ml.results import Assessment
 
 router = APIRouter(prefix="/console/patients/{patient_id}")
-
-# Beyond this many, the page shows the two baselines and the newest, with a link to the rest.
-FIELDS_SHOWN = 30
 
 
 class Standing(NamedTuple):
@@ -99,7 +96,7 @@ def _words(chart: Chart, decision: Decision) -> str:
 
 @router.get("")
 def show(
-    request: Request, gateway: Context, caller: Reader, patient_id: str, every: bool = False
+    request: Request, gateway: Context, caller: Reader, patient_id: str, back: Annotated[int, Query(ge=0)] = 0
 ) -> Response:
     chart = load(gateway.db, patient_id)
     caller.audit("view-patient", identifiers(chart))
@@ -118,7 +115,7 @@ def show(
         timelines=timelines([view for view in eyes.values() if view]),
         earlier={eye: results.history(gateway.db, eye_id(chart.id, eye)) for eye in Eye},
         decided=decided(chart),
-        shown=len(chart.exams) if every else FIELDS_SHOWN,
+        back=back,
     )
 
 

@@ -48,7 +48,7 @@ def rate(found: Assessment) -> Interval | None:
 
 
 def level(value: Level) -> str:
-    return "too early to tell" if value is Level.INDETERMINATE else value.value
+    return "uncertain" if value is Level.INDETERMINATE else value.value
 
 
 def flag(code: FlagCode) -> str:

@@ -87,8 +87,8 @@ def _values(view: EyeView, measure: str) -> Iterator[float]:
     for trend in _trends(view, measure):
         yield from trend.values
         yield from (trend.line.first, trend.line.last) if trend.line else ()
-    if measure in ("md", "vfi"):
-        yield from (value for _, value in view.off_trend(measure))
+    if measure != "iop":
+        yield from (value for _, value, _ in view.off_trend(measure))
         yield from (edge for _, interval in _fan(view, measure) for edge in (interval.low, interval.high))
 
 
@@ -99,7 +99,7 @@ def _mark(kind: str, shape: str, x: float, y: float) -> str:
 def _heading(panel: Panel, trends: list[Trend], top: float) -> str:
     title, plain = f"{panel.title}, {panel.unit}", ""
     if not trends:
-        plain = "none received"
+        plain = "none to follow"
     elif panel.measure == "iop":
         plain = f"latest {trends[0].values[-1]:.0f}, highest {max(trends[0].values):.0f}"
     else:
@@ -118,13 +118,11 @@ def _series(view: EyeView, panel: Panel, trends: list[Trend], x: Scale, y: Scale
         edge = [(x(t), y(i.high)) for t, i in fan] + [(x(t), y(i.low)) for t, i in reversed(fan)]
         yield path("fan", through(edge) + "z")
         yield path("forecast", through((x(t), y(i.estimate)) for t, i in fan))
-    if panel.measure in ("md", "vfi"):
-        for test, value in view.off_trend(panel.measure):
-            kind, shape = (
-                ("earlier", "round") if test.left_out == Reason.BEFORE_BASELINE else ("left-out", "cross")
-            )
-            title = f"{wording.day(test.exam.day)}: {wording.number(value)} {panel.unit}, {test.left_out}"
-            yield titled(_mark(kind, shape, x(_year(test.exam.day)), y(value)), title)
+    if panel.measure != "iop":
+        for day, value, why in view.off_trend(panel.measure):
+            kind, shape = ("earlier", "round") if why == Reason.BEFORE_BASELINE else ("left-out", "cross")
+            title = f"{wording.day(day)}: {wording.number(value)} {panel.unit}, {why}"
+            yield titled(_mark(kind, shape, x(_year(day)), y(value)), title)
     for order, trend in reversed(list(enumerate(trends))):
         places = [(x(_year(day)), y(value)) for day, value in zip(trend.days, trend.values, strict=True)]
         if panel.measure == "iop":
