@@ -61,6 +61,7 @@ def _rows(found: Predictions) -> list[_Row]:
     chances = np.stack([found.progression, found.rapid, found.acceleration, found.central_defect], 1)
     scalars = [
         chances.clip(_LEAST_CHANCE, _GREATEST_CHANCE),
+        found.central_depth,
         found.sudden_change,
         found.noise,
         found.height_rate,

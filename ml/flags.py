@@ -6,7 +6,6 @@ from typing import NamedTuple
 from ml import signs
 from ml.clinical.exams import DAYS_PER_YEAR, Exam, Operation
 from ml.clinical.grids import Pattern
-from ml.models.trend import RNFL_AGEING_UM
 from ml.results import Flag, FlagCode, Interval
 from ml.selection import MAX_FALSE_POSITIVES_PCT, Reason, Selection
 from ml.signs import Signs
@@ -14,14 +13,15 @@ from ml.signs import Signs
 # By the number of fields. The longer a stable eye's series, the more rarely it reaches an even chance.
 PROGRESSION_FLAG = {0: 1.0, 1: 1.0, 2: 1.0, 3: 0.8, 4: 0.75, 5: 0.7, 6: 0.65, 7: 0.6, 8: 0.55}
 LONG_PROGRESSION_FLAG = 0.52
-RAPID_FLAG = 0.3  # about five times the share of all eyes that worsen rapidly
-ACCELERATION_FLAG = 0.6
-CENTRAL_FLAG = 0.85
+RAPID_FLAG = 0.2  # over three times the share of all eyes that worsen rapidly
+ACCELERATION_FLAG = 0.35
+CENTRAL_FLAG, DEEP_CENTRAL_DB = 0.85, -12.0
 ENOUGH_FIELDS, ENOUGH_YEARS = 5, 2.0  # what the Humphrey asks for before it shows a trend
 FLOOR_MD_DB = -22.0
 NEAR_RNFL_FLOOR_UM = 2.0
+RNFL_THINNING_UM = -0.8  # a year; ageing takes 0.2 to 0.5
 MAX_FALSE_NEGATIVES_PCT, MAX_FIXATION_LOSSES_PCT = 33, 20
-WIDE_RATE_INTERVAL = 1.5  # dB a year: too wide to tell a stable eye from a rapid one
+WIDE_RATE_INTERVAL = 1.2  # dB a year: too wide to tell a stable eye from a rapid one
 _ORDER = {code: rank for rank, code in enumerate(FlagCode)}
 _BY_CLINICIAN = (Reason.EXCLUDED, Reason.BEFORE_BASELINE)
 
@@ -36,6 +36,7 @@ class Estimates(NamedTuple):
     rapid: float
     acceleration: float
     central_defect: float
+    central_depth: float
     sudden_change: float
     noise: float
     height_rate: float
@@ -75,10 +76,10 @@ def _change(chosen: Selection, found: Estimates, seen: Signs) -> Iterator[Flag]:
             f"There is {loss} that respects the vertical midline, which glaucoma does not. "
             "Unless it is already explained, review urgently and consider neuroimaging.",
         )
-    if found.acceleration >= ACCELERATION_FLAG and found.recent_rate.estimate <= -0.75:
+    if found.acceleration >= ACCELERATION_FLAG and found.recent_rate.estimate <= -0.5:
         yield Flag(
             FlagCode.ACCELERATION,
-            f"Loss has sped up: lately {rate_text(found.recent_rate)}, against "
+            f"Loss seems to have sped up: lately {rate_text(found.recent_rate)}, against "
             f"{found.rate.estimate:+.2f} overall. Confirm with a repeat field, and review the treatment.",
         )
     if found.progression >= PROGRESSION_FLAG.get(len(fields), LONG_PROGRESSION_FLAG):
@@ -101,16 +102,21 @@ def _change(chosen: Selection, found: Estimates, seen: Signs) -> Iterator[Flag]:
             f"The measured 10-2s are worsening at {rate_text(found.ten_two_rate)}. "
             "Review them and the treatment.",
         )
-    elif seen.has_points and found.central_defect >= CENTRAL_FLAG and not has_recent_ten_two(chosen):
+    elif (
+        seen.has_points
+        and found.central_defect >= CENTRAL_FLAG
+        and found.central_depth <= DEEP_CENTRAL_DB
+        and not has_recent_ten_two(chosen)
+    ):
         yield Flag(
             FlagCode.CENTRAL_LOSS,
-            f"A defect in the central 10 degrees is likely ({percent(found.central_defect)}). Order a 10-2.",
+            "A deep defect in the central 10 degrees is likely. Order a 10-2.",
         )
     diffuse = (
-        found.height_rate <= 0.8 * found.rate.estimate if seen.has_points else "psd" in fields[-1].values
+        found.height_rate <= 0.75 * found.rate.estimate if seen.has_points else "psd" in fields[-1].values
     )
-    falling = found.rate.high < -0.1 and found.rate.estimate <= -0.3 and found.md.estimate > -15
-    if diffuse and falling and found.psd_rate < -0.15 * found.rate.estimate and not _lens_replaced(chosen):
+    falling = found.rate.high < 0 and found.rate.estimate <= -0.25 and found.md.estimate > -15
+    if diffuse and falling and found.psd_rate < -0.2 * found.rate.estimate and not _lens_replaced(chosen):
         yield Flag(
             FlagCode.POSSIBLY_CATARACT,
             "The loss is diffuse and the pattern is steady, as with cataract. "
@@ -250,7 +256,7 @@ def _all(chosen: Selection, found: Estimates, seen: Signs) -> Iterator[Flag]:
             f"The chance that MD is falling faster than 1 dB a year is {percent(found.rapid)}. "
             "Review the treatment, and test again within four months.",
         )
-    if len(chosen.scans) >= 3 and found.rnfl_rate + 2 * found.rnfl_error < 2 * RNFL_AGEING_UM:
+    if len(chosen.scans) >= 3 and found.rnfl_rate + 2 * found.rnfl_error < RNFL_THINNING_UM:
         yield Flag(
             FlagCode.RNFL_THINNING,
             f"The RNFL is thinning by {-found.rnfl_rate:.1f} um a year, faster than ageing. "

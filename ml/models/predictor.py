@@ -44,6 +44,7 @@ class Predictions(NamedTuple):
     milestones: Floats  # (eyes, MILESTONES_DB)
     central: Floats  # (eyes, 68, 3) sensitivity
     central_defect: Floats
+    central_depth: Floats  # the deviation of the fifth worst place
     height_rate: Floats
     psd_rate: Floats
     rnfl: Floats  # (eyes, 3) slope, its standard error, and the thickness above the floor
@@ -141,6 +142,7 @@ class Predictor(nn.Module):
             forecast, (points.last + self.geometry.normal(seen.age) - 2)[:, None], fell[:, None, None]
         )
 
+        central_td = central[..., 0].clamp(min=0) - self.geometry.normal(seen.age, central=True)
         rnfl = seen.evidence.rnfl
         rnfl_error = rnfl.residual_sd(RNFL_NOISE_UM, 2) / (rnfl.spread + 1e-9).sqrt()
         parts = {
@@ -161,6 +163,7 @@ class Predictor(nn.Module):
             "milestones": _milestones(level, md[:, -1], posterior.noise),
             "central": central.clamp(0, MAX_SENSITIVITY_DB),
             "central_defect": defect.sigmoid(),
+            "central_depth": central_td.kthvalue(5).values,
             "height_rate": points.height_rate,
             "psd_rate": seen.psd.slope(0.5),
             "rnfl": torch.stack([rnfl.slope(), rnfl_error, rnfl.mean - rnfl.slope(1) * rnfl.mean_years], 1),

@@ -20,6 +20,7 @@ _NOISE_SD_DB = (3.0, 5.5, 7.5, 7.5, 6.2, 4.4, 2.7, 1.8, 1.4, 1.25)
 STABLE_SHARE = 0.5
 _MEDIAN_LOSS_DB_PER_YEAR, _LOSS_LOG_SD = 0.36, 0.95
 _BEND_SHARE = 0.1
+_POOR_TAKER_SHARE = 0.15
 
 
 class Eyes(NamedTuple):
@@ -94,18 +95,19 @@ def draw(rng: Generator, count: int, td: Floats | None = None) -> Eyes:
     td = glaucomatous(rng, rng.normal(-0.45, 0.95, count)) if td is None else td
     loss = rng.lognormal(np.log(_MEDIAN_LOSS_DB_PER_YEAR), _LOSS_LOG_SD, count).clip(max=7)
     damage = (-td.mean(axis=1)).clip(0, 8)
+    poor_taker = rng.random(count) < _POOR_TAKER_SHARE
     return Eyes(
         age=rng.normal(63, 13, count).clip(22, 90),
         td=td,
-        rate=-loss * (rng.random(count) > STABLE_SHARE),
+        rate=-loss * (0.5 + damage / 8) * (rng.random(count) > STABLE_SHARE),
         shape=_shapes(rng, td),
         bend=-rng.lognormal(0, 0.6, count) * (rng.random(count) < _BEND_SHARE),
         knee_years=rng.uniform(1, 10, count),
         drift=rng.normal(0.02, 0.06, count) + rng.exponential(0.3, count) * (rng.random(count) < 0.06),
         detail=0.85 * _patches(rng, (count,), 7, 25, True) + 0.3 * rng.standard_normal((count, len(CENTRE))),
-        point_noise=rng.lognormal(0, 0.24, count),
+        point_noise=rng.lognormal(0.3 * poor_taker, 0.24),
         noise_growth=rng.uniform(0.5, 1.2, count),
-        visit_noise=rng.lognormal(np.log(0.42 + damage / 40), 0.65),
+        visit_noise=rng.lognormal(np.log(0.42 + damage / 40) + poor_taker, 0.6),
         learning=rng.exponential(0.7, count) * (rng.random(count) < 0.35),
     )
 
@@ -144,9 +146,11 @@ def measure(rng: Generator, eyes: Eyes, sensitivity: Floats, years: Floats) -> F
     rows, central = years.shape, sensitivity.shape[-1] == len(CENTRE)
     usual = np.interp(sensitivity, _NOISE_AT_DB, _NOISE_SD_DB)
     sd = 1.5 * (usual / 1.5) ** eyes.noise_growth[:, None, None] * eyes.point_noise[:, None, None]
-    clustered = rng.uniform(0, 0.45, (len(years), 1, 1))
+    clustered = rng.uniform(0, 1, (len(years), 1, 1)) * (
+        0.35 + 0.3 * eyes.visit_noise.clip(max=1.5)[:, None, None]
+    )
     draws = np.sqrt(1 - clustered) * rng.standard_normal(sd.shape)
-    draws += np.sqrt(clustered) * _patches(rng, rows, 14, 70, central)
+    draws += np.sqrt(clustered) * _patches(rng, rows, 20, 90, central)
     # A lapse of attention reads far too low; nothing reads as far too high.
     lapses = rng.exponential(5, sd.shape) * (rng.random(sd.shape) < rng.uniform(0, 0.03, (len(years), 1, 1)))
     visit = rng.standard_normal(rows)

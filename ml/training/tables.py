@@ -163,6 +163,8 @@ class Simulator:
         inputs, truths, rng = [], [], self.rng
         for tests in _SERIES_LENGTHS:
             eyes = self.draw(count // len(_SERIES_LENGTHS))
+            # Damaged eyes do worsen more often, but progression must be shown by change and not presumed.
+            eyes = eyes._replace(rate=rng.permutation(eyes.rate))
             years = fields.schedule(rng, len(eyes.age), tests)
             chosen = map(select, cohort.histories(rng, eyes, years, scanned_share=0.3))
             inputs.append(
