@@ -1,10 +1,15 @@
 """Plain values from a data set, in which anything may be absent or empty."""
 
 import re
+import struct
 from collections.abc import Iterator
 from datetime import date, datetime, time, tzinfo
+from functools import cache
 
 from pydicom import Dataset
+from pydicom.datadict import dictionary_VR
+from pydicom.dataelem import RawDataElement
+from pydicom.tag import BaseTag, Tag
 
 from gateway.findings import Unreadable
 
@@ -15,6 +20,11 @@ def text(data: Dataset, keyword: str) -> str:
 
 def number(data: Dataset, keyword: str) -> float | None:
     """Rounded, since a 32-bit float holds -4.12 as -4.1199999."""
+    tag, is_float = _entry(keyword)
+    raw = data.get_item(tag)
+    # A field has hundreds of these, and pydicom is slow to convert each one.
+    if is_float and isinstance(raw, RawDataElement) and raw.VR in ("FL", None) and len(raw.value or b"") == 4:
+        return round(float(struct.unpack("<f" if raw.is_little_endian else ">f", raw.value or b"")[0]), 4)
     value = data.get(keyword)
     if value is None or value == "":
         return None
@@ -23,12 +33,17 @@ def number(data: Dataset, keyword: str) -> float | None:
     return round(float(value), 4)
 
 
+@cache
+def _entry(keyword: str) -> tuple[BaseTag, bool]:
+    return Tag(keyword), dictionary_VR(keyword) == "FL"
+
+
 def items(data: Dataset, keyword: str) -> list[Dataset]:
     return list(data.get(keyword) or ())
 
 
 def first(data: Dataset, keyword: str) -> Dataset:
-    return next(iter(data.get(keyword) or ()), Dataset())
+    return found[0] if (found := items(data, keyword)) else Dataset()
 
 
 def codes(data: Dataset, keyword: str) -> Iterator[tuple[str, str]]:

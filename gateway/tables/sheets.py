@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def as_text(value: object) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, float):
-        return str(int(value)) if value.is_integer() and abs(value) < 1e15 else _decimal(value)
+        return _decimal(value)
     if isinstance(value, CellError):
         return value.value
     if isinstance(value, timedelta):
@@ -49,9 +50,10 @@ def as_text(value: object) -> str:
     return "" if value is None else str(value)
 
 
+@lru_cache(maxsize=2**14)
 def _decimal(value: float) -> str:
     # A number past 15 digits has lost its last ones, which matters if it names a patient.
-    return f"{value:e}" if abs(value) >= 1e15 else repr(float(value))
+    return f"{value:e}" if abs(value) >= 1e15 else repr(float(value)).removesuffix(".0")
 
 
 def _lines(path: Path, encoding: str) -> Iterator[str]:
