@@ -1,6 +1,5 @@
 """The standard's own field names and rules, from hl7apy. It is far too slow for the listener."""
 
-import re
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -29,8 +28,6 @@ def violations(message: Message) -> list[str]:
     version = segments[0].text(12)
     if version not in hl7apy.SUPPORTED_LIBRARIES:
         return [f"MSH^1^12: {version[:20]!r} is not a version that can be checked"]
-    # Before v2.3.1 no structure is named, and hl7apy would look for an ACK_R01.
-    lines[0] = re.sub(r"\|ACK\^\w*\|", "|ACK|", lines[0])
     found = []
     # hl7apy reports a bad value by whatever error its own conversion happens to raise.
     for segment, line in zip(segments, lines, strict=True):
@@ -45,10 +42,13 @@ def violations(message: Message) -> list[str]:
 
 
 def _structure(text: str) -> list[str]:
+    message = parse_message(text)
+    if message.name is None:  # hl7apy has no definition of it, as of an ACK before v2.3.1
+        return []
     # Only the report file has every error; the exception has the first.
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report")
         with suppress(ValidationError):
-            parse_message(text).validate(report_file=str(report))
+            message.validate(report_file=str(report))
         lines = report.read_text().splitlines() if report.exists() else []
     return list(dict.fromkeys(line.removeprefix("Error: ") for line in lines if line.startswith("Error: ")))

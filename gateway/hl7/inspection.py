@@ -115,7 +115,7 @@ def _uses(segment: Segment, order: Order | None, dialect: Dialect, application: 
 
 def _observations(order: Order, dialect: Dialect) -> Iterator[Line]:
     table = Observations(order.segments)
-    layout = dialect.orders.layout(table)
+    layout = dialect.orders.layouts.read(order).layout
     uses = {row.index: (_use(row), True) for row in layout.rows}
     uses |= {index: (why, False) for index, why in layout.ignored.items()}
     try:

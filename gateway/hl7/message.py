@@ -1,7 +1,7 @@
 """The tokenizer. It splits no further than it is asked to, and reads runs of OBX segments by column."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 
 from msgspec import Struct
@@ -83,7 +83,6 @@ class Observations:
     def __init__(self, segments: list[Segment]) -> None:
         self.first = segments[0].first_obx
         run = "".join([segment.run for segment in segments])
-        self.size = len(run)
         marked = run.replace("\r", "|\r")
         self.count = len(marked) - len(run)
         self._cells = marked.split("|")
@@ -99,10 +98,7 @@ class Observations:
 
     def column(self, field: int) -> list[str]:
         """That field of every OBX, or nothing if none has it."""
-        return self.columns([field])[0]
-
-    def columns(self, fields: Iterable[int]) -> list[list[str]]:
-        return [self._cells[1 + field :: self._width] if field < self._width else [] for field in fields]
+        return self._cells[1 + field :: self._width] if field < self._width else []
 
 
 class Message(Struct):

@@ -1,21 +1,18 @@
-"""One OBR with its OBXs: from an order to the versions of its exams.
-
-A sender repeats a few layouts all day. So each layout, and the plans made from it, are worked out once
-and kept, and only the numbers and dates are read from every message.
-"""
+"""One OBR with its OBXs: from an order to the versions of its exams."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date, datetime, tzinfo
 from functools import lru_cache
-from itertools import chain
 
 from gateway.facts import Status
 from gateway.findings import EARLIEST_EXAM, Findings, Misdated, Misplaced, Unreadable
 from gateway.hl7.errors import Error, Fault, Misfit, Skipped
-from gateway.hl7.layout import FIELDS, Layout
+from gateway.hl7.layout import Layout
+from gateway.hl7.layouts import KEPT, Layouts, Results
 from gateway.hl7.mapping import IGNORE, Mapping
-from gateway.hl7.message import MAX_FIELD, Observations, Order, Segment, component
+from gateway.hl7.message import MAX_FIELD, Order, Segment, component
 from gateway.hl7.parts import Part
 from gateway.hl7.plans import Plan, Planner
 from gateway.hl7.times import moment, moment_at, not_a_date
@@ -28,8 +25,6 @@ Version = tuple[Status, Exam | None, Findings | None]
 _Moment = tuple[date | None, datetime | None]
 
 _A_LIST = re.compile(r"(?:[-<0-9.]{0,8}[\^~,; ]){40}")
-_KEPT = 256  # layouts, and plans
-_LARGEST_KEPT = 32 * 1024  # characters of OBX
 
 
 class Orders:
@@ -40,25 +35,9 @@ class Orders:
         self._vocabulary = vocabulary = Vocabulary(mapping)
         self._planner = Planner(mapping, vocabulary)
         self._values = Values(mapping.points)
-        self._study = lru_cache(maxsize=_KEPT)(vocabulary.study)
-        self._sites = [site for site in mapping.eye.fields if site[0] == "OBX"]
-        self._layouts: dict[tuple[int, str], Layout] = {}
+        self._study = lru_cache(maxsize=KEPT)(vocabulary.study)
+        self.layouts = Layouts(mapping, vocabulary)
         self._plans: dict[tuple[Layout, tuple[object, ...]], list[Plan]] = {}
-
-    def layout(self, table: Observations) -> Layout:
-        columns = table.columns(FIELDS)
-        for _, field, number in self._sites:
-            columns.append([component(raw, number) if number else raw for raw in table.column(field)])
-        # One string is quicker to look up than some hundreds.
-        shape = table.count, "|".join(chain.from_iterable(columns))
-        layout = self._layouts.get(shape)
-        if layout is None:
-            layout = Layout(columns, self._mapping, self._vocabulary)
-            if len(self._layouts) >= _KEPT:
-                self._layouts = {}
-            if table.size <= _LARGEST_KEPT:
-                self._layouts[shape] = layout
-        return layout
 
     def read(self, order: Order, zone: tzinfo | None) -> list[Version]:
         """Raises Skipped or a Fault."""
@@ -67,22 +46,21 @@ class Orders:
         if study and study.kind == IGNORE:
             ours = obr.text(4) == ASSESSMENT.code
             raise Skipped("it is Isopter's own result" if ours else "the mapping ignores this study")
-        table = Observations(order.segments)
-        layout = self.layout(table)
+        results = self.layouts.read(order)
+        layout, values = results.layout, results.values
         if not (study or layout.about_eyes):
             raise Skipped("it is not about eyes")
         try:
             when = moment_at(obr, 7, zone)
-            observed, days = self._observed(obr, table, layout, zone, when)
-            inputs = layout, (*self._planner.inputs(order, table, layout), days)
+            observed, days = self._observed(obr, results, zone, when)
+            inputs = layout, (*self._planner.inputs(order, results), days)
             plans = self._plans.get(inputs)
             if plans is None:
-                plans = self._planner.plans(order, study, table, layout, days)
-                if len(self._plans) >= _KEPT:
+                plans = self._planner.plans(order, study, results, days)
+                if len(self._plans) >= KEPT:
                     self._plans = {}
-                if table.size <= _LARGEST_KEPT:
+                if results.kept:
                     self._plans[inputs] = plans
-            values = table.column(5) or [""] * table.count
             for index in layout.unknown:
                 if _A_LIST.match(values[index]) and plans[0].status is not Status.WITHDRAWN:
                     cause = "the code of this list of numbers is not mapped; map or ignore it"
@@ -92,7 +70,8 @@ class Orders:
                 for plan in plans
             ]
         except Misfit as misfit:
-            raise Fault(f"OBX^{table.first + misfit.index}^{misfit.field}", misfit, misfit.code) from None
+            occurrence = order.segments[0].first_obx + misfit.index
+            raise Fault(f"OBX^{occurrence}^{misfit.field}", misfit, misfit.code) from None
 
     def subject(self, order: Order, zone: tzinfo | None) -> tuple[Eye | None, date | None]:
         """What is certain of an unreadable order's eye and day, so that no other exam clears it."""
@@ -100,38 +79,37 @@ class Orders:
         with suppress(Unreadable):
             day = moment_at(order.obr, 7, zone)[0] if self._mapping.date == "OBR-7" else None
         with suppress(Unreadable):
-            table = Observations(order.segments)
-            parts = self._planner.parts(order, self._study(order.obr.raw(4)), table, self.layout(table), ())
+            parts = self._planner.parts(order, self._study(order.obr.raw(4)), self.layouts.read(order), ())
             eye = parts[0].eye if len(parts) == 1 else None
         return eye, day if day and EARLIEST_EXAM <= day <= date.today() else None
 
     def _observed(
-        self, obr: Segment, table: Observations, layout: Layout, zone: tzinfo | None, ordered: _Moment
+        self, obr: Segment, results: Results, zone: tzinfo | None, ordered: _Moment
     ) -> tuple[dict[int, _Moment], tuple[date | None, ...]]:
         """Each measurement's OBX-14, unless OBR-7 dates them all; and every OBX's day, if they differ."""
-        stamps = table.column(14)
+        stamps = results.times
         by_order = ordered[0] is not None and self._mapping.date == "OBR-7"
         if not stamps or (by_order and len({stamp[:8] for stamp in set(stamps)} - {""}) < 2):
             return {}, ()
         moments: dict[str, _Moment] = {}
         observed = {}
-        for row in layout.rows:
+        for row in results.layout.rows:
             if row.kind and (raw := stamps[row.index]):
                 if raw not in moments:
                     text = component(raw[:MAX_FIELD])
                     try:
                         moments[raw] = moment(text, zone) if text else ordered
                     except ValueError:
-                        raise not_a_date(f"OBX^{table.first + row.index}^14", text) from None
+                        raise Misfit(row.index, 14, not_a_date(text)) from None
                 observed[row.index] = moments[raw]
         if len({day for day, _ in moments.values()}) < 2:
             return ({} if by_order else observed), ()
         if self._mapping.date == "OBR-7":
             cause = "the OBXs are of several days; set 'date: OBX-14' in a mapping to read each as an exam"
             raise Fault(obr.where(7), cause)
-        return observed, tuple(observed.get(index, ordered)[0] for index in range(table.count))
+        return observed, tuple(observed.get(index, ordered)[0] for index in range(len(stamps)))
 
-    def _version(self, obr: Segment, plan: Plan, values: list[str], when: _Moment) -> Version:
+    def _version(self, obr: Segment, plan: Plan, values: Sequence[str], when: _Moment) -> Version:
         part = plan.part
         findings = Findings(part.eye, *when, plan.pattern, plan.strategy, plan.device)
         if not plan.amends:

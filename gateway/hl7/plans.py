@@ -1,5 +1,6 @@
 """Which exams an order holds, and all that is known of each before its numbers and dates are read."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date
 
@@ -8,9 +9,10 @@ from msgspec import Struct
 from gateway.facts import Status
 from gateway.findings import Unreadable
 from gateway.hl7.errors import Error, Fault, Misfit, Skipped
-from gateway.hl7.layout import CONFIRMING, CORRECTING, PROVISIONAL, Layout
+from gateway.hl7.layout import CONFIRMING, CORRECTING, PROVISIONAL
+from gateway.hl7.layouts import Results
 from gateway.hl7.mapping import Mapping, Study
-from gateway.hl7.message import MAX_FIELD, Observations, Order, component
+from gateway.hl7.message import MAX_FIELD, Order, component
 from gateway.hl7.parts import Part, divide
 from gateway.hl7.vocabulary import Vocabulary
 from ml.clinical.exams import Eye, Kind, Strategy
@@ -46,7 +48,7 @@ class Planner:
         self._mapping, self._vocabulary = mapping, vocabulary
         self._sites = [site for site in mapping.eye.fields if site[0] != "OBX"]
 
-    def inputs(self, order: Order, table: Observations, layout: Layout) -> tuple[object, ...]:
+    def inputs(self, order: Order, results: Results) -> tuple[object, ...]:
         """All that `plans` reads besides the layout and the days, so that its answer can be kept."""
         fields = order.obr.fields
         return (
@@ -56,7 +58,7 @@ class Planner:
             *fields[25:26],
             *fields[46:48],
             order.orc and order.orc.raw(1),
-            *[table.cell(index, 5) for index in layout.worded],
+            *[results.values[index] for index in results.layout.worded],
             *[
                 (name, field, segment.raw(field))
                 for name, field, _ in self._sites
@@ -68,12 +70,11 @@ class Planner:
         self,
         order: Order,
         study: Study | None,
-        table: Observations,
-        layout: Layout,
+        results: Results,
         days: tuple[date | None, ...],
     ) -> list[Plan]:
         """`days` has one for each OBX, where they differ."""
-        obr = order.obr
+        obr, layout = order.obr, results.layout
         stated = obr.text(25).upper()
         if stated not in _STATUSES:
             raise Fault(obr.where(25), f"{stated[:40]!r} is not a result status", Error.TABLE_VALUE_NOT_FOUND)
@@ -85,32 +86,33 @@ class Planner:
             if (stated in _AWAITED or layout.awaited) and not any(row.kind for row in layout.rows):
                 raise Skipped("it has no result yet")
         return [
-            self._plan(part, status, study, table) for part in self.parts(order, study, table, layout, days)
+            self._plan(part, status, study, results.values)
+            for part in self.parts(order, study, results, days)
         ]
 
     def parts(
         self,
         order: Order,
         study: Study | None,
-        table: Observations,
-        layout: Layout,
+        results: Results,
         days: tuple[date | None, ...],
     ) -> list[Part]:
+        rows = results.layout.rows
         stated = {
-            row.index: self._stated_eyes(row.index, table.cell(row.index, 5)[:MAX_FIELD])
-            for row in layout.rows
+            row.index: self._stated_eyes(row.index, results.values[row.index][:MAX_FIELD])
+            for row in rows
             if row.meaning.name == "eye"
         }
-        return divide(layout.rows, self._mapping.eye.grouping, self._order_eyes(order, study), stated, days)
+        return divide(rows, self._mapping.eye.grouping, self._order_eyes(order, study), stated, days)
 
-    def _plan(self, part: Part, status: Status, study: Study | None, table: Observations) -> Plan:
+    def _plan(self, part: Part, status: Status, study: Study | None, values: Sequence[str]) -> Plan:
         if status is Status.WITHDRAWN or part.withdrawn or (part.all_gone and status is not Status.CORRECTED):
             kinds = {str(row.kind) for row in part.rows if row.kind} or {study.kind if study else ""}
             typical = [name for kind, name in _TYPICAL.items() if kind in kinds]
             plan = Plan(part, Status.WITHDRAWN, amends=True, erased=tuple(typical[:1]))
             # One order may hold a 24-2 and a 10-2. A pattern that cannot be read must not stop a withdrawal.
             with suppress(Unreadable):
-                self._words(plan, table)
+                self._words(plan, values)
             return plan
         if part.statuses & (CORRECTING | {"D", "W"}):
             status = Status.CORRECTED
@@ -118,7 +120,7 @@ class Planner:
             status = Status.PRELIMINARY
         changes = status is Status.CORRECTED and self._mapping.corrections == "changes"
         plan = Plan(part, status, amends=changes or bool(part.statuses & CONFIRMING))
-        self._words(plan, table)
+        self._words(plan, values)
         plan.device = plan.device or next(
             (row.device for row in part.rows if row.device), self._mapping.device
         )
@@ -129,10 +131,10 @@ class Planner:
             plan.pattern = plan.pattern or (None if any(s.places for s in part.series) else study.pattern)
         return plan
 
-    def _words(self, plan: Plan, table: Observations) -> None:
+    def _words(self, plan: Plan, values: Sequence[str]) -> None:
         for row in plan.part.worded:
             try:
-                self._word(plan, row.meaning.name, table.cell(row.index, 5)[:MAX_FIELD])
+                self._word(plan, row.meaning.name, values[row.index][:MAX_FIELD])
             except Unreadable as cause:
                 raise Misfit(row.index, 5, cause, Error.TABLE_VALUE_NOT_FOUND) from None
 

@@ -25,6 +25,7 @@ from gateway.settings import Settings
 log = structlog.get_logger()
 
 _MOST_PROBLEMS = 20
+_LARGEST_BATCH = 1000
 _DIALECT_FIELDS = itemgetter(3, 4, 9, 11, 12)
 _OWN_LAYOUT = Mapping(sender=Sender())
 
@@ -141,7 +142,10 @@ class Reader:
     def _batch(self, outcome: Outcome, body: bytes) -> None:
         """Several messages in one frame are stored and answered as one, under the first one's header."""
         try:
-            for each in files.messages([body], len(body)):
+            for count, each in enumerate(files.messages([body], len(body))):
+                if count == _LARGEST_BATCH:
+                    excess = f"only the first {count:,} messages of the frame were read; use isopter import"
+                    raise Fault("", excess, Error.VALUE_TOO_LONG)
                 self._message(outcome, each, parse(each))
         except Unreadable as cause:
             raise cause if isinstance(cause, Fault) else Fault("BTS^1^1", cause) from None

@@ -38,11 +38,11 @@ def moment_at(segment: Segment, field: int, zone: tzinfo | None) -> tuple[date |
     try:
         return moment(text, zone) if text else (None, None)
     except ValueError:
-        raise not_a_date(segment.where(field), text) from None
+        raise Fault(segment.where(field), not_a_date(text)) from None
 
 
-def not_a_date(where: str, text: str) -> Fault:
-    return Fault(where, f"{text[:40]!r} is not a date of the form YYYYMMDD[HHMM[SS]][+/-ZZZZ]")
+def not_a_date(text: str) -> str:
+    return f"{text[:40]!r} is not a date of the form YYYYMMDD[HHMM[SS]][+/-ZZZZ]"
 
 
 def stamp(time: datetime | date) -> str:

@@ -50,7 +50,7 @@ class Values:
         self._places = lru_cache(maxsize=64)(self._as_tested)
         self._turned = rule.orientation != "as-tested" or rule.y != "up"
 
-    def fill(self, findings: Findings, part: Part, values: list[str]) -> None:
+    def fill(self, findings: Findings, part: Part, values: Sequence[str]) -> None:
         if part.gone:
             values = [ERASE if index in part.gone else value for index, value in enumerate(values)]
         try:
@@ -83,7 +83,7 @@ class Values:
     def _unseen(self, raw: str) -> bool:
         return raw.strip() in self._rule.not_seen or "-" not in raw
 
-    def _series(self, findings: Findings, series: Series, values: list[str]) -> None:
+    def _series(self, findings: Findings, series: Series, values: Sequence[str]) -> None:
         rows, texts = series.rows, series.pick(values)
         try:
             if series.places:

@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 from gateway.findings import Unreadable
 from gateway.hl7 import acks, files
 from gateway.hl7.framing import Framer, frame
+from gateway.hl7.layouts import COMPILED_AFTER
 from gateway.hl7.message import parse
 from gateway.hl7.reader import Reader
 from gateway.hl7.text import STANDARD, escape, recode, unescape
 from gateway.messages import State
 from gateway.settings import Settings
-from tests.hl7.messages import exam, eye, md, msh, obx, oru, pid, points, problem, read
+from tests.hl7.messages import exam, eye, md, msh, obr, obx, oru, pid, points, problem, read
 from tests.support.dialects import EXAMPLES, MAPPINGS
 
 FIELD = oru(eye(), md(), *points())
@@ -208,6 +209,18 @@ def mutated(chance, body):
         piece = chance.choice([b"", chance.randbytes(1), body[other : other + 30], *DAMAGE])
         body[at : at + chance.choice([0, 0, 1, 1, 4, 40])] = piece
     return bytes(body)
+
+
+def test_a_layout_that_keeps_coming_is_read_as_it_was_the_first_time():
+    settings, chance = Settings(mappings_dir=MAPPINGS), random.Random(2)
+    practised = Reader(settings)
+    ragged = oru(eye(f14="20240312"), "OBX|1|NM|131249^^DCM", md(f19="x"), order=obr(f7=""))
+    for seed in FIELD, ragged, (EXAMPLES / "messages" / "clinic-record.hl7").read_bytes():
+        for _ in range(COMPILED_AFTER):
+            practised.read(seed)
+        novice = Reader(settings)
+        for body in seed, *(mutated(chance, seed) for _ in range(COMPILED_AFTER - 2)):
+            assert practised.read(body) == novice.read(body), body
 
 
 def test_no_damage_to_a_message_crashes_the_framer_the_reader_or_the_ack(rounds=3000):
