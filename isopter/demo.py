@@ -18,9 +18,10 @@ from gateway.store import results, tokens
 from gateway.store.database import Database
 from gateway.store.status import status
 from gateway.web.access import one_time_code
+from gateway.web.console import wording
 from isopter import service
 from ml.errors import IsopterError
-from ml.results import NEEDS_REVIEW, FlagCode
+from ml.results import NEEDS_REVIEW
 
 # Later waves give the console earlier predictions to score.
 _WAVES = 4
@@ -81,8 +82,8 @@ def _highest_risk(db: Database) -> Table:
     for version in results.highest_risk(db, 10):
         found = version.result.assessment
         codes = [flag.code for flag in found.flags if flag.code in NEEDS_REVIEW]
-        lately = FlagCode.ACCELERATION in codes
-        rate, risk = found.recent_md_rate if lately else found.md_rate, found.rapid_worsening
+        rate, risk = wording.rate(found), found.rapid_worsening
+        lately = rate is not found.md_rate
         table.add_row(
             version.result.patient.number,
             found.eye,

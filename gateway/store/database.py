@@ -27,6 +27,10 @@ _POSTGRESQL = {
 }
 
 
+# Every commit dirties the same few index pages, so fewer checkpoints write them fewer times.
+_SQLITE_SPEED = ("wal_autocheckpoint=4000", "journal_size_limit=67108864")
+
+
 class StoreUnavailable(IsopterError):
     """The database cannot be reached, or cannot write. Nothing in the transaction can be counted on."""
 
@@ -116,7 +120,7 @@ class _Turns:
 
 def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
     connection.isolation_level = None  # write() begins its own transactions
-    for pragma in "journal_mode=WAL", "synchronous=FULL", "fullfsync=ON", "secure_delete=ON":
+    for pragma in "journal_mode=WAL", "synchronous=FULL", "fullfsync=ON", "secure_delete=ON", *_SQLITE_SPEED:
         connection.execute(f"PRAGMA {pragma}")
 
 

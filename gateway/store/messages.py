@@ -51,15 +51,9 @@ def numbered(number: str) -> sa.Select[str]:
     return sa.select(sa.union(named, merged).subquery().c.id)
 
 
-def find(
-    db: Database, selection: Selection, most: int, after: int = 0, before: int | None = None
-) -> list[Message]:
-    """Oldest first, from `after`; or newest first, from `before`, if that is given."""
-    query = _SUMMARY.where(*conditions(selection), messages.c.id > after).limit(most)
-    if before is None:
-        query = query.order_by(messages.c.id)
-    else:
-        query = query.where(messages.c.id < before).order_by(messages.c.id.desc())
+def find(db: Database, selection: Selection, most: int, after: int = 0) -> list[Message]:
+    """Oldest first."""
+    query = _SUMMARY.where(*conditions(selection), messages.c.id > after).order_by(messages.c.id).limit(most)
     with db.read() as connection:
         rows = connection.execute(query).all()
     return [Message(*row[:2], Format(row.format), *row[3:7], State(row.state), *row[8:]) for row in rows]

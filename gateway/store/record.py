@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from gateway.facts import Decision, Fact, Merge, Report, Status, Unmerge
 from gateway.identity import PatientId
 from gateway.messages import Arrival, Reading, Receipt, State
-from gateway.store import queue, resources
+from gateway.store import bulk, queue, resources
 from gateway.store.database import Database
 from gateway.store.schema import facts, messages, patients
 from gateway.versions import about
@@ -21,6 +21,7 @@ from ml.clinical.exams import Eye
 
 CORRECTION = "correction"
 EYE_BITS = {Eye.OD: 1, Eye.OS: 2, None: 0}
+_INSERT_FACT = facts.insert()
 encode_fact = msgspec.msgpack.Encoder().encode
 decode_fact = msgspec.msgpack.Decoder(Fact).decode
 
@@ -42,7 +43,7 @@ def commit(db: Database, arrivals: Sequence[Arrival], backlog: bool = False) -> 
     if not rows:
         return []
     with db.write() as connection:
-        ids: dict[bytes, int] = dict(connection.execute(_insert_message(db), rows).all())
+        ids: dict[bytes, int] = dict(bulk.insert(connection, _insert_message(db), rows))
         fresh = set(ids)
         readings = {ids[digest]: unique[digest].reading for digest in order if digest in fresh}
         reread: dict[int, Reading] = {}
@@ -176,20 +177,18 @@ def _add_facts(
         for stored in connection.scalars(sa.select(facts.c.fact).where(facts.c.key.in_(corrected))):
             change(decode_fact(stored).patient, None)
 
-    if rows:
-        connection.execute(facts.insert(), rows)
-    if changed:
-        connection.execute(_upsert_patient(db), [changed[patient_id] for patient_id in sorted(changed)])
+    bulk.insert(connection, _INSERT_FACT, rows)
+    bulk.insert(connection, _upsert_patient(db), [changed[patient_id] for patient_id in sorted(changed)])
 
 
 @cache
-def _insert_message(db: Database) -> sa.Executable:
+def _insert_message(db: Database) -> sa.Insert:
     insert = db.insert(messages).on_conflict_do_nothing(index_elements=["digest"])
     return insert.returning(messages.c.digest, messages.c.id)
 
 
 @cache
-def _upsert_patient(db: Database) -> sa.Executable:
+def _upsert_patient(db: Database) -> sa.Insert:
     insert = db.insert(patients)
     new = insert.excluded
     columns = queue.raised(patients, patients.c.assessed, new.changed, new.backlog)

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from gateway.chart import Chart
 from gateway.results import Destination, Result, TaskState, Version, urgency
-from gateway.store import queue, record
+from gateway.store import bulk, queue, record
 from gateway.store.database import Database
 from gateway.store.queue import PATIENTS, Lease
 from gateway.store.schema import eyes, outbox, results
@@ -21,6 +21,7 @@ from ml.clinical.exams import DAYS_PER_YEAR
 from ml.results import Model
 
 _encode = msgspec.json.Encoder(order="deterministic").encode
+_INSERT_RESULT = results.insert()
 _decode = msgspec.json.Decoder(Result).decode
 _CURRENT = sa.select(results).join(
     eyes, (eyes.c.id == results.c.eye_id) & (eyes.c.version == results.c.version)
@@ -122,8 +123,8 @@ def _write(
         | {"result": data}
         for row, data in changes
     ]
-    connection.execute(_upsert_eye(db), [row | {"updated": now} for row, _ in changes])
-    connection.execute(results.insert(), versions)
+    bulk.insert(connection, _upsert_eye(db), [row | {"updated": now} for row, _ in changes])
+    bulk.insert(connection, _INSERT_RESULT, versions)
     for destination in destinations:
         due = [
             {"eye_id": row["id"], "destination": destination.value, "revision": 1, "changed": time.time()}
@@ -131,7 +132,7 @@ def _write(
             for row, _ in changes
             for patient in (lease.rows[row["patient_id"]],)
         ]
-        connection.execute(_upsert_outbox(db), due)
+        bulk.insert(connection, _upsert_outbox(db), due)
 
 
 def _searchable(result: Result) -> dict[str, Any]:
@@ -178,7 +179,7 @@ def _details(chart: Chart | None) -> dict[str, Any]:
 
 
 @cache
-def _upsert_eye(db: Database) -> sa.Executable:
+def _upsert_eye(db: Database) -> sa.Insert:
     insert = db.insert(eyes)
     fixed = ("id", "patient_id", "eye")
     columns = {column.name: insert.excluded[column.name] for column in eyes.c if column.name not in fixed}
@@ -186,7 +187,7 @@ def _upsert_eye(db: Database) -> sa.Executable:
 
 
 @cache
-def _upsert_outbox(db: Database) -> sa.Executable:
+def _upsert_outbox(db: Database) -> sa.Insert:
     insert = db.insert(outbox)
     new = insert.excluded
     columns = queue.raised(outbox, outbox.c.delivered, new.changed, new.backlog) | {

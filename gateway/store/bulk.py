@@ -1,0 +1,51 @@
+"""Inserting many rows in one statement that was compiled before, for the paths that every message takes.
+
+SQLAlchemy's own way costs more for each row than the database does, and its `executemany` hands the
+interpreter's lock back and forth between rows.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any
+
+import sqlalchemy as sa
+
+from gateway.store.schema import Moment
+
+# Each count of rows up to this is compiled once.
+_MOST_ROWS = 32
+
+
+def insert(connection: sa.Connection, statement: sa.Insert, rows: Sequence[Mapping[str, Any]]) -> list[Any]:
+    """Returns what the statement returns. It must outlive the call, and hold no parameters of its own."""
+    returned: list[Any] = []
+    for start in range(0, len(rows), _MOST_ROWS):
+        chunk = rows[start : start + _MOST_ROWS]
+        sql, pick, converters = _compiled(type(connection.dialect), statement, tuple(chunk[0]), len(chunk))
+        values = [value for row in chunk for value in pick(row)]
+        for index, convert in converters:
+            values[index] = convert(values[index])
+        result = connection.exec_driver_sql(sql, tuple(values))
+        if result.returns_rows:
+            returned += result.all()
+    return returned
+
+
+@lru_cache(maxsize=512)
+def _compiled(
+    database: Any, statement: sa.Insert, names: tuple[str, ...], count: int
+) -> tuple[str, Callable[[Mapping[str, Any]], Any], list[tuple[int, Callable[[Any], Any]]]]:
+    dialect = database(paramstyle="qmark" if database.name == "sqlite" else "format")
+    columns = [column for column in statement.table.c if column.name in names]
+    rows = [{c.name: sa.bindparam(f"{c.name}_{row}", type_=c.type) for c in columns} for row in range(count)]
+    converters = [
+        (row * len(columns) + place, convert)
+        for place, column in enumerate(columns)
+        # Both drivers take everything else as it is.
+        if isinstance(column.type, sa.Date | Moment)
+        if (convert := column.type.dialect_impl(dialect).bind_processor(dialect))
+        for row in range(count)
+    ]
+    sql = str(statement.values(rows).compile(dialect=dialect))
+    return sql, itemgetter(*(column.name for column in columns)), converters
