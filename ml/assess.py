@@ -10,7 +10,8 @@ from ml.clinical.exams import SECTORS, History
 from ml.clinical.grids import BLIND_SPOT, Pattern
 from ml.clinical.surface import Floats
 from ml.errors import IsopterError
-from ml.flags import CENTRAL_FLAG, Estimates, flags, has_recent_ten_two
+from ml.estimates import Estimates
+from ml.flags import CENTRAL_FLAG, flags
 from ml.models.bundle import Bundle
 from ml.models.encode import encode
 from ml.models.predictor import MAX_HORIZON_YEARS, MILESTONE_YEARS, MILESTONES_DB, Predictions
@@ -29,7 +30,7 @@ from ml.results import (
 from ml.selection import FIELDS_TO_FOLLOW_10_2, Selection, one_kind_of_md, select
 from ml.signs import Signs
 
-# A CPU is fastest while a batch's tensors fit its cache; a GPU, when they are large.
+# Enough to spread the fixed cost of a pass. More gains a CPU nothing, and takes memory.
 _EYES_AT_ONCE = {"cpu": 256, "cuda": 8192}
 _PROGRESSION_LEVELS, _RAPID_LEVELS, _CENTRAL_LEVELS = (0.3, 0.5), (0.1, 0.1), (0.2, 0.5)
 # Of progression, rapid worsening, acceleration and a central defect. No validation here can vouch for more.
@@ -103,7 +104,7 @@ def _ten_two_rates(selections: list[Selection], bundle: Bundle) -> dict[int, Int
 
 
 def _central_field(chosen: Selection, row: _Row, probability: float, bundle: Bundle) -> CentralField:
-    preliminary, measured = not bundle.manifest.provenance.central_validated, has_recent_ten_two(chosen)
+    preliminary, measured = not bundle.manifest.provenance.central_validated, chosen.has_recent_ten_two
     thin_macula = bool(chosen.others) and any(
         exam.values.get("gcipl_min", exam.values.get("gcipl_mean", np.inf)) < _THIN_GCIPL_UM
         for exam in chosen.others[-3:]
@@ -215,10 +216,8 @@ def assess(
     """One assessment for each history, in order. None depends on the others."""
     if not all(0 <= years <= MAX_HORIZON_YEARS for years in horizons):
         raise IsopterError(f"A forecast's horizon must be from 0 to {MAX_HORIZON_YEARS:.0f} years.")
-    horizons, size = (
-        [float(years) for years in horizons],
-        _EYES_AT_ONCE["cpu" if bundle.device == "cpu" else "cuda"],
-    )
+    horizons = [float(years) for years in horizons]
+    size = _EYES_AT_ONCE["cpu" if bundle.device == "cpu" else "cuda"]
     return [
         assessment
         for start in range(0, len(histories), size)

@@ -5,7 +5,7 @@ from enum import StrEnum
 from statistics import fmean
 from typing import NamedTuple
 
-from ml.clinical.exams import MEASURES, QUADRANTS, SECTORS, Exam, History, Kind, Strategy
+from ml.clinical.exams import DAYS_PER_YEAR, MEASURES, QUADRANTS, SECTORS, Exam, History, Kind, Strategy
 from ml.clinical.grids import Pattern
 from ml.results import LeftOut
 
@@ -43,6 +43,10 @@ class Reason(StrEnum):
     OTHER_SCANNER = "from another OCT device than the newest scan"
 
 
+# These leave out an exam's OCT values. If it holds a field too, that may still be used.
+SCAN_REASONS = (Reason.WEAK_SIGNAL, Reason.ARTEFACT, Reason.OTHER_SCANNER)
+
+
 class Selection(NamedTuple):
     """Every list is oldest first."""
 
@@ -55,6 +59,14 @@ class Selection(NamedTuple):
     others: list[Exam]  # exams whose OCT or clinical values count
     left_out: list[LeftOut]
     only_unreliable: bool  # no reliable field remained, so the unreliable ones are used
+
+    @property
+    def years(self) -> float:
+        return (self.fields[-1].day - self.fields[0].day).days / DAYS_PER_YEAR if self.fields else 0.0
+
+    @property
+    def has_recent_ten_two(self) -> bool:
+        return bool(self.ten_twos) and (self.fields[-1].day - self.ten_twos[-1].day).days <= DAYS_PER_YEAR + 1
 
 
 def has_points(exam: Exam) -> bool:

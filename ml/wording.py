@@ -3,7 +3,7 @@
 from collections.abc import Sequence, Set
 
 from ml.clinical.grids import Pattern
-from ml.flags import Estimates, percent, rate_text, span_years
+from ml.estimates import Estimates, percent, rate_text
 from ml.models.predictor import DRIVERS
 from ml.results import FlagCode, Interval, Level
 from ml.selection import Selection
@@ -53,7 +53,7 @@ def next_test_months(chosen: Selection, codes: Set[FlagCode], levels: Sequence[L
         return 0  # a field is due now
     months = next((months for code, months in _MONTHS.items() if code in codes), 12)
     if FlagCode.TOO_FEW_TESTS in codes:
-        return min(months, 4 if span_years(chosen.fields) < 2 else 6)
+        return min(months, 4 if chosen.years < 2 else 6)
     return months if all(level is Level.LOW for level in levels) else min(months, 6)
 
 
@@ -96,7 +96,7 @@ def summary(chosen: Selection, found: Estimates, codes: Set[FlagCode], levels: S
     lately = f", and lately by {found.recent_rate.estimate:+.2f}" if steeper else ""
     return (
         f"{verdict}: {name} is changing by {rate_text(found.rate)} over {len(fields)} fields "
-        f"in {span_years(fields):.1f} years{lately}; {rapid}."
+        f"in {chosen.years:.1f} years{lately}; {rapid}."
     )
 
 

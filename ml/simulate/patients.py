@@ -45,7 +45,7 @@ _COURSES = dict.fromkeys(Story, ((-1.6, 0.0), (0.0, 0.0))) | {
     Story.RAPID: ((-0.4, 0.0), (-2.6, -1.8)),
     Story.ACCELERATING: ((-0.4, 0.1), (0.0, 0.0)),
     Story.ADVANCED: ((2.0, 2.5), (-0.4, 0.0)),
-    Story.CATARACT: ((-1.8, -1.2), (-0.9, -0.7)),
+    Story.CATARACT: ((-1.8, -1.2), (-1.15, -0.95)),
     Story.HOMONYMOUS: ((-1.8, -1.4), (0.0, 0.0)),
     Story.MD_ONLY: ((-0.5, 0.6), (-0.8, 0.0)),
 }

@@ -56,9 +56,8 @@ def central_widening(predictor: Predictor, inputs: CentralInputs, truth: Centres
 
 def _out_of_fold(by_member: Tensor, fold: Tensor) -> Tensor:
     """(members, cases, ...) to (cases, ...), from the members that never saw each case."""
-    return by_member.unflatten(0, (-1, FOLDS)).mean(0)[
-        fold.long(), torch.arange(len(fold), device=fold.device)
-    ]
+    by_fold = torch.unflatten(by_member, 0, (-1, FOLDS)).mean(0)
+    return by_fold[fold.long(), torch.arange(len(fold), device=fold.device)]
 
 
 @torch.no_grad()

@@ -37,8 +37,8 @@ class CentralCase(NamedTuple):
 def _centre(exam: Exam, history: History) -> Floats:
     """(68,) on a Humphrey's scale."""
     pattern, age = exam.pattern or Pattern.P24_2, np.array([history.age(exam.day)], float)
-    read: Floats = central_deviations(pattern, deviations(pattern, [exam], age), age) + central_normal(age)
-    return read[0].clip(0).round(6)
+    read = central_deviations(pattern, deviations(pattern, [exam], age), age) + central_normal(age)
+    return np.round(read[0].clip(0), 6)
 
 
 def _blank(exam: Exam, hidden: Sequence[int]) -> Exam:

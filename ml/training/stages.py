@@ -133,7 +133,7 @@ def fit_central(
         interval, odds = predictor.central(
             given._replace(whole=given.whole + 0.1 * torch.randn_like(given.whole))
         )
-        parts = zip(interval.split(counts), true.sensitivity.split(counts), diet, strict=True)
+        parts = zip(torch.split(interval, counts), torch.split(true.sensitivity, counts), diet, strict=True)
         losses = [say * pinball(part, answer, floored=True) for part, answer, (_, _, say) in parts]
         return torch.stack(losses).sum() + 0.5 * log_loss(odds, true.defect)
 

@@ -5,11 +5,11 @@ from msgspec.structs import replace
 from numpy.random import Generator
 
 from ml.assess import assess
+from ml.caveats import FLOOR_MD_DB
 from ml.clinical.exams import Eye, History
 from ml.clinical.grids import Pattern
 from ml.clinical.norms import normal
 from ml.clinical.surface import Floats
-from ml.flags import FLOOR_MD_DB
 from ml.models.bundle import Bundle
 from ml.models.encode import encode
 from ml.models.places import SEEING, WIDE, WIDE_SECTORS, central_normal, defect
