@@ -25,7 +25,7 @@ log = structlog.get_logger()
 _MOST_IN_FLIGHT = 128
 _MOST_BYTES_IN_FLIGHT = 256 * 1024
 _LARGE_AT_ONCE = 1  # across all connections; the others wait in their files
-_GRACE_SECONDS = 10  # at shutdown, for a peer to take its last answers
+_GRACE_SECONDS = 10  # for a peer to finish a TLS handshake, or to take its last answers at shutdown
 # A web page can make a browser post a frame to a port on its own machine.
 _HTTP = re.compile(rb"[A-Z]{3,7} \S+ HTTP/")
 
@@ -230,6 +230,7 @@ async def listen(
         settings.host,
         settings.mllp_port,
         ssl=ssl,
+        ssl_handshake_timeout=_GRACE_SECONDS if ssl else None,
         backlog=settings.max_connections,
     )
     for sock in server.sockets:

@@ -297,7 +297,8 @@ def test_hapi_hl7v2s_client_works_and_accepts_our_acks(listener, tmp_path):
     source, libraries = Path(__file__).with_name("hapi"), tmp_path / "libraries.txt"
     maven = [program("mvn"), "-B", "-q", "dependency:build-classpath", f"-Dmdep.outputFile={libraries}"]
     subprocess.run(maven, cwd=source, check=True)
-    bodies = [numbered(1), oru(eye(), md("99")), oru(eye(), md("99"), header=msh(f12="2.3", f9="ORU^R01"))]
+    old = oru(md("99", f4="OD"), header=msh(f12="2.3", f9="ORU^R01"))
+    bodies = [numbered(1), oru(eye(), md("99")), old]
     paths = [tmp_path / f"{number}.hl7" for number in range(len(bodies))]
     for path, body in zip(paths, bodies, strict=True):
         path.write_bytes(body)
