@@ -7,10 +7,10 @@ from pathlib import Path
 
 import fhir_profiles
 from gateway import codes
-from gateway.fhir.risk import MODEL_NAMES, OUTCOMES
+from gateway.fhir.risk import MODEL_NAMES
 from gateway.fhir.terms import DEFINITIONS, HL7, SYSTEMS, UCUM
 from ml.clinical.exams import MEASURES, SECTORS, Eye
-from ml.results import NEEDS_REVIEW, FlagCode, Level
+from ml.results import NEEDS_REVIEW, FlagCode, Level, Model
 
 FOLDER = Path(fhir_profiles.__file__).parent
 VALUE_SETS = f"{fhir_profiles.CANONICAL}/ValueSet"
@@ -70,10 +70,11 @@ def terminology():
         flag: flag.capitalize().replace("-", " ") + (" (needs review)" if flag in NEEDS_REVIEW else "")
         for flag in FlagCode
     }
+    outcomes = dict(zip(Model, ("True worsening", "Rapid worsening", "A central defect"), strict=True))
     bound = [
         ("eye", "Which eye.", {eye: f"{eye.side.capitalize()} eye" for eye in Eye}),
         ("model", "Isopter's models.", MODEL_NAMES),
-        ("outcome", "What each model's probability is of.", {m: o.text for m, o in OUTCOMES.items()}),
+        ("outcome", "What each model's probability is of.", outcomes),
         ("flag", "Review flags, most pressing first.", flags),
         (
             "sector",
@@ -346,7 +347,7 @@ def definitions():
 
 
 def examples():
-    """A simulated patient whose right eye is worsening fast, as the API serves them."""
+    """A simulated eye that needs a review, as the API serves it."""
     from gateway.identity import PatientId
     from gateway.settings import Settings
     from gateway.store.database import Database
@@ -356,7 +357,7 @@ def examples():
     with tempfile.TemporaryDirectory() as folder:
         settings = Settings(data_dir=Path(folder))
         clinic = Clinic(Database.open(settings), settings)
-        clinic.tell(*reports(PatientId("HOSPITAL", "100234"), Story.RAPID, date.today()))
+        clinic.tell(*reports(PatientId("HOSPITAL", "100234"), Story.HOMONYMOUS, date.today()))
         http = clinic.http()
         task = found(http, "/fhir/Task")[0]
         eye = f"eye={task['extension'][0]['valueCode']}"
@@ -366,7 +367,6 @@ def examples():
         }
         for name, query in {
             "Observation-field": f"Observation?{eye}&code=28629-4",
-            "Observation-oct": f"Observation?{eye}&code=86291-2",
             "Patient": "Patient",
             "Device": "Device",
             "Provenance": f"Provenance?{eye}",

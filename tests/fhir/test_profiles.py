@@ -68,6 +68,7 @@ def test_every_part_of_an_assessment_shows_in_some_risk_assessment(varied):
         "summary": "",
         "absent": {},
     }
+    blank["last_field"] = date.min
     blank |= {name: [] for name, value in blank.items() if value is msgspec.NODEFAULT}
 
     def shown(version, **changes):
