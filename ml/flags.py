@@ -61,15 +61,17 @@ def _centre(chosen: Selection, found: Estimates, seen: Signs) -> Iterator[Flag]:
 
 
 def _looks_like_cataract(chosen: Selection, found: Estimates, seen: Signs) -> bool:
-    history, rate = chosen.history, found.rate
-    if rate.high >= 0 or rate.estimate > -0.25 or found.md.estimate <= -15:
-        return False
-    if any(s.eye is history.eye and s.operation is Operation.CATARACT for s in history.surgeries):
-        return False
-    steady_pattern = found.psd_rate < -0.25 * rate.estimate
-    if seen.has_points:
-        return steady_pattern and found.height_rate <= 0.75 * rate.estimate
-    return steady_pattern and all("psd" in exam.values for exam in chosen.fields)
+    history, rate = chosen.history, found.rate.estimate
+    # The best points fall as fast as MD, and PSD hardly rises.
+    diffuse = found.height_rate if seen.has_points else rate
+    return (
+        found.progression > 0.6
+        and found.md.estimate > -15
+        and diffuse <= min(-0.3, 0.85 * rate)
+        and found.psd_rate < -0.35 * diffuse
+        and (bool(seen.has_points) or all("psd" in exam.values for exam in chosen.fields))
+        and not any(s.eye is history.eye and s.operation is Operation.CATARACT for s in history.surgeries)
+    )
 
 
 def _other_causes(chosen: Selection, found: Estimates, seen: Signs) -> Iterator[Flag]:

@@ -10,7 +10,7 @@ from torch.nn.functional import softplus
 from ml.clinical.exams import SECTORS
 from ml.models.features import CHANGE_FEATURES, EYE_FEATURES, GROUPS
 from ml.models.field_features import CENTRAL_EYE_FEATURES, CENTRAL_FEATURES, POINT_FEATURES
-from ml.models.networks import Committee, PlaceNetwork, summariser
+from ml.models.networks import Committee, PlaceNetwork, Widened, summariser
 from ml.models.places import CENTRE, WIDE, WIDE_SECTORS, averaging
 
 MEMBERS = 10
@@ -54,16 +54,6 @@ def _interval(centre: Tensor, below: Tensor, above: Tensor, unit: Tensor | float
 def _curves(years: Tensor) -> Tensor:
     """(..., _CURVES): any forecast is a blend of these, so one pass answers every horizon."""
     return torch.stack([torch.ones_like(years), years / 5, (years / 1.5).tanh()], -1)
-
-
-class Widened(nn.Module):
-    """A network whose intervals are scaled until they cover 90% of patients that it did not learn from."""
-
-    widening: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("widening", torch.tensor(1.0))
 
 
 class RapidNet(nn.Module):

@@ -10,6 +10,16 @@ def summariser(features: int, outputs: int) -> nn.Module:
     )
 
 
+class Widened(nn.Module):
+    """A model whose intervals are scaled until they cover 90% of eyes that it did not learn from."""
+
+    widening: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("widening", torch.tensor(1.0))
+
+
 class PlaceNetwork(nn.Module):
     """One small network shared by every place of a field, told where it is and what the eye is like.
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ml.models.encode import CONTEXT
+from ml.models.networks import Widened
 from ml.models.series import Line, Series
 
 QUANTILES = (0.5, 0.05, 0.95)  # the order of every interval: estimate, low, high
@@ -100,7 +101,7 @@ def _normal_interval(mean: Tensor, variance: Tensor) -> Tensor:
     return torch.stack([mean, mean - reach, mean + reach], 1)
 
 
-class Trend(nn.Module):
+class Trend(Widened):
     edges: Tensor
 
     def __init__(self) -> None:
@@ -181,6 +182,7 @@ class Trend(nn.Module):
         masses.append((with_context + self._scan_likelihood(seen.rnfl)).softmax(1))
         rapid, with_context, with_scans = map(self._rapid_odds, masses)
         rate = self._quantiles(masses[-1])
+        rate = rate[:, :1] + self.widening * (rate - rate[:, :1])
         mean, variance = _moments(masses[-1], self.rates)
 
         squares = (md.squares - 2 * md.moment * mean + md.spread * (mean**2 + variance)).clamp(min=0)

@@ -4,12 +4,15 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
+from ml.models.encode import encode
 from ml.models.heads import CentralInputs, Inputs
 from ml.models.predictor import Predictor
 from ml.results import RAPID_DB_PER_YEAR
+from ml.selection import select
+from ml.simulate import cohort, fields
 from ml.training.fit import rows
 from ml.training.split import FOLDS
-from ml.training.tables import Centres, Later, Source
+from ml.training.tables import Centres, Later, Simulator, Source
 
 COVERAGE = 0.9
 _CALIBRATED_YEARS = 5
@@ -52,6 +55,19 @@ def central_widening(predictor: Predictor, inputs: CentralInputs, truth: Centres
     pairs, hidden = (truth.validation * (truth.source == source) for source in (Source.PAIR, Source.HIDDEN))
     index = (pairs if pairs.sum() >= 20 else hidden).nonzero()[:5000, 0]
     return _widening(predictor.central(rows(inputs, index))[0], truth.sensitivity[index], floored=True)
+
+
+def rate(predictor: Predictor, simulator: Simulator, count: int) -> None:
+    """On simulated eyes, which have what the line lacks: practice, and moods that outlast a visit."""
+    chosen, truth = [], []
+    for tests in 3, 5, 8, 12:
+        eyes = simulator.draw(count // 4)
+        years = fields.schedule(simulator.rng, len(eyes.age), tests)
+        chosen += [select(history) for history in cohort.histories(simulator.rng, eyes, years)]
+        truth += cohort.truth(eyes, years).md_rate.tolist()
+    predictor.trend.widening.fill_(1)
+    intervals = torch.tensor(predictor.rates(encode(chosen)))
+    predictor.trend.widening.copy_(_widening(intervals, torch.tensor(truth)).clamp(min=1))
 
 
 def _out_of_fold(by_member: Tensor, fold: Tensor) -> Tensor:

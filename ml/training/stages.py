@@ -80,7 +80,7 @@ def fit_md(trainer: Trainer, predictor: Predictor, inputs: Inputs, later: Later)
         forecast = predictor.md(rows(inputs, index), later.years[index].nan_to_num())
         unseen = later.fold[index] == torch.arange(FOLDS, device=index.device)[:, None]
         truth = torch.where(unseen[..., None], torch.nan, later.md[index])
-        return pinball(forecast, truth) + 0.01 * committee.size()
+        return pinball(forecast, truth) + 0.005 * committee.size()
 
     trainer.run("MD ahead", committee.parameters(), loss, 2000, 0.005)
 

@@ -14,7 +14,7 @@ from ml.clinical.indices import md_weights
 from ml.errors import IsopterError
 from ml.models.bundle import Bundle, Cohort, Provenance, best_device, pack
 from ml.models.encode import encode
-from ml.models.heads import Widened
+from ml.models.networks import Widened
 from ml.models.places import SEEING
 from ml.models.predictor import Predictor
 from ml.selection import has_points
@@ -142,6 +142,7 @@ def train(
         predictor.load_state_dict(start.predictor.state_dict())
     _fit_rates(trainer, predictor, rng, series, g1)
     simulator, count = Simulator(predictor, rng, wide), max(round(SIMULATED_EYES * min(effort, 2)), 1600)
+    calibrate.rate(predictor, simulator, count // 30)
     with trainer.step("Simulating eyes"):
         simulated = simulator.rates(count * 3 // 4)
     stages.fit_change(trainer, predictor, *simulated)
