@@ -9,11 +9,10 @@ from scipy.special import ndtr
 
 from ml.clinical.exams import Exam, Eye
 from ml.clinical.grids import GRIDS, Pattern
-from ml.clinical.indices import total_deviation
 from ml.clinical.norms import normal_at
 from ml.clinical.series import is_standard, point_series
 from ml.clinical.surface import Floats
-from ml.models.places import WIDE, distances, resample
+from ml.models.places import WIDE, central_normal, distances, resample
 from ml.papers.central_network import FEATURES
 from ml.papers.cohort import Followed, Patient, followed
 from ml.simulate.cohort import ten_twos
@@ -93,7 +92,7 @@ def simulated_pairs(eyes: Sequence[Followed], seed: int) -> Pairs | None:
     if pairs is None:
         return None
     read = ten_twos(np.random.default_rng(seed), pairs.wide, pairs.feature("Age"))
-    return pairs._replace(central=total_deviation(Pattern.P10_2, read, pairs.feature("Age")))
+    return pairs._replace(central=read - central_normal(pairs.feature("Age")))
 
 
 def octopus_pairs(eyes: Sequence[Followed]) -> Pairs | None:
