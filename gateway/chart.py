@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from gateway.copies import without_copies
 from gateway.facts import (
-    UNDATED,
     Baseline,
     Decision,
     Demographics,
@@ -24,7 +23,7 @@ from gateway.facts import (
 )
 from gateway.identity import PatientId, Person
 from gateway.merges import survivors
-from gateway.versions import ChartExam, about, current_exams, issued
+from gateway.versions import ChartExam, about, current_exams, moves
 from ml.clinical.exams import Eye, History, Surgery
 
 __all__ = ["Chart", "ChartExam", "fold"]
@@ -126,17 +125,6 @@ def _only(kind: type[F], facts: Iterable[Fact | Decision]) -> list[F]:
 
 def _in_force(decisions: list[F]) -> F | None:
     return decisions[-1] if decisions and not getattr(decisions[-1], "undone", False) else None
-
-
-def moves(correction: Report, report: Report) -> bool:
-    """Whether a correction filed under another patient takes this report's exam with it."""
-    if report.written and report.written > (correction.written or UNDATED):
-        return False
-    if report.status is Status.CORRECTED and issued(report) >= issued(correction):
-        return False
-    # Some senders reuse order numbers, so there the very moment of the exam must match too.
-    moment = about(correction).time
-    return correction.exact_key or (moment is not None and moment == about(report).time)
 
 
 def _chart(patient: PatientId, facts: list[Fact]) -> Chart:

@@ -1,41 +1,90 @@
 """The same exam, come by two routes or in parts, counts once."""
 
 from collections import defaultdict
+from datetime import date, timedelta
 
 import msgspec
 
 from gateway.facts import Status
+from gateway.likeness import agreement
 from gateway.versions import ChartExam
-from ml.clinical.exams import MEASURES, Exam, Kind, Points
+from ml.clinical.exams import Exam, Eye, Kind
 
-# Routes round differently: DICOM holds 32-bit floats, and a printout two decimals or none.
-_POINT_TOLERANCE_DB = 0.51
-_TOLERANCES = {"md": 0.051, "psd": 0.051, "vfi": 0.51, "acuity_logmar": 0.02, "iop": 0.051}
-_TELLING = ("md", "psd", "vfi", "rnfl", "gcipl", "iop", "cct", "acuity")
+_DAY = timedelta(1)
+Visits = dict[tuple[date, Eye], list[ChartExam]]
 
 
 def without_copies(exams: list[ChartExam]) -> list[ChartExam]:
     """Oldest first, each exam once."""
-    by_day = defaultdict(list)
+    visits: Visits = defaultdict(list)
     for entry in exams:
-        by_day[entry.exam.day, entry.exam.eye].append(entry)
+        visits[entry.exam.day, entry.exam.eye].append(entry)
+    for day, eye in sorted(key for key in visits if (key[0] + _DAY, key[1]) in visits):
+        _redate(visits[day, eye], visits[day + _DAY, eye])
+        _redate(visits[day + _DAY, eye], visits[day, eye])
+    for entry in sorted((entry for entry in exams if entry.earlier), key=_fullest_first):
+        _supersede(entry, visits)
     distinct: list[ChartExam] = []
-    for _, visit in sorted(by_day.items()):
+    for _, visit in sorted(visits.items()):
         distinct += _distinct(visit) if len(visit) > 1 else visit
     return distinct
+
+
+def _redate(visit: list[ChartExam], beside: list[ChartExam]) -> None:
+    """A server that keeps times in UTC dates its copy a day early or late for a clinic far from Greenwich."""
+    local = [entry.exam for entry in beside if not _in_utc(entry.exam)]
+    for entry in [entry for entry in visit if _in_utc(entry.exam)]:
+        for exam in local:
+            shared = agreement(exam, entry.exam)
+            if shared is not None and (exam.time == entry.exam.time or shared > 1):
+                entry.exam = msgspec.structs.replace(entry.exam, day=exam.day, time=exam.time)
+                visit.remove(entry)
+                beside.append(entry)
+                break
+
+
+def _in_utc(exam: Exam) -> bool:
+    return exam.time is not None and not exam.time.utcoffset()
+
+
+def _supersede(entry: ChartExam, visits: Visits) -> None:
+    """A correction by one route also puts right the copy that came by another."""
+    if not any(other is entry for other in visits[entry.exam.day, entry.exam.eye]):
+        return
+    for earlier in entry.earlier:
+        visit = visits[earlier.day, earlier.eye]
+        for other in list(visit):
+            stale = not other.earlier and _sender(other) != _sender(entry) and _shared(earlier, other.exam)
+            if stale and (other.exam.day != entry.exam.day or _shared(entry.exam, other.exam) is None):
+                entry.copies = sorted([*entry.copies, other.observation_id, *other.copies])
+                visit.remove(other)
+
+
+def _sender(entry: ChartExam) -> str:
+    namespace, bar, _ = entry.reports[0].key.partition("|")
+    return namespace if bar else ""
 
 
 def _distinct(visit: list[ChartExam]) -> list[ChartExam]:
     kept: list[ChartExam] = []
     for entry in sorted(visit, key=_fullest_first):
-        twin = next((other for other in kept if _same(other.exam, entry.exam)), None)
-        if twin is None:
-            kept.append(entry)
+        if twin := next((other for other in kept if _shared(other.exam, entry.exam)), None):
+            _absorb(twin, entry)
         else:
-            twin.exam = _filled(twin.exam, entry.exam)
-            twin.reports = twin.reports + entry.reports
-            twin.copies = [*twin.copies, entry.observation_id, *entry.copies]
-    return sorted(kept, key=lambda e: (e.exam.time.timestamp() if e.exam.time else 0, _fullest_first(e)))
+            kept.append(entry)
+    # Parts with no number in common, such as an MD and the points, are one exam only if neither could
+    # belong to another.
+    fits = [
+        [n for n, other in enumerate(kept) if other is not one and _are_parts(one, other)] for one in kept
+    ]
+    whole = []
+    for number, (entry, others) in enumerate(zip(kept, fits, strict=True)):
+        together = {number, *others}
+        if min(together) < number and all({other, *fits[other]} == together for other in others):
+            _absorb(kept[min(together)], entry)
+        else:
+            whole.append(entry)
+    return sorted(whole, key=lambda e: (e.exam.time.timestamp() if e.exam.time else 0, _fullest_first(e)))
 
 
 def _fullest_first(entry: ChartExam) -> tuple[object, ...]:
@@ -46,36 +95,23 @@ def _fullest_first(entry: ChartExam) -> tuple[object, ...]:
     return entry.status is not Status.CORRECTED, sparse, content, exam.id
 
 
-def _same(a: Exam, b: Exam) -> bool:
-    if (a.kind, a.pattern) != (b.kind, b.pattern):
-        return False
-    at_once = a.time is None or b.time is None or a.time == b.time
-    agreements = [
-        _points_agree(mine, theirs)
-        for mine, theirs in ((a.sensitivity, b.sensitivity), (a.total_deviation, b.total_deviation))
-        if mine and theirs
-    ]
-    agreements += [
-        abs(a.values[name] - b.values[name]) <= _TOLERANCES.get(name, 0.51)
-        for name in a.values.keys() & b.values.keys()
-        if name.startswith(_TELLING) and MEASURES[name].kind is a.kind
-    ]
-    if a.kind is Kind.CLINICAL:
-        # One pressure is often read twice in a day.
-        return at_once and bool(agreements) and all(agreements)
-    return all(agreements) and (at_once or bool(agreements))
+def _shared(a: Exam, b: Exam) -> int | None:
+    # Routes time a test by its start or its end. But one pressure is often read twice in a day.
+    return agreement(a, b) if a.kind is not Kind.CLINICAL or _at_once(a, b) else None
 
 
-def _points_agree(mine: Points, theirs: Points) -> bool:
-    return all(
-        abs(a - b) <= _POINT_TOLERANCE_DB or {a, b} == {-1.0, 0.0}
-        for a, b in zip(mine, theirs, strict=True)
-        if a is not None and b is not None
-    )
+def _are_parts(one: ChartExam, other: ChartExam) -> bool:
+    a, b = one.exam, other.exam
+    return a.kind is not Kind.CLINICAL and _at_once(a, b) and agreement(a, b) is not None
 
 
-def _filled(exam: Exam, copy: Exam) -> Exam:
-    return msgspec.structs.replace(
+def _at_once(a: Exam, b: Exam) -> bool:
+    return a.time is None or b.time is None or a.time == b.time
+
+
+def _absorb(entry: ChartExam, twin: ChartExam) -> None:
+    exam, copy = entry.exam, twin.exam
+    entry.exam = msgspec.structs.replace(
         exam,
         time=exam.time or copy.time,
         values=copy.values | exam.values,
@@ -84,3 +120,5 @@ def _filled(exam: Exam, copy: Exam) -> Exam:
         strategy=exam.strategy or copy.strategy,
         device=exam.device or copy.device,
     )
+    entry.reports = entry.reports + twin.reports
+    entry.copies = [*entry.copies, twin.observation_id, *twin.copies]

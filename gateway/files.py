@@ -11,7 +11,7 @@ import msgspec
 
 from gateway.chart import Chart, fold
 from gateway.facts import Fact
-from gateway.messages import Arrival, Format
+from gateway.messages import Arrival, Format, Reading
 from gateway.readers import Readers
 from gateway.settings import Settings
 from gateway.tables import files as tables
@@ -22,6 +22,7 @@ from ml.clinical.exams import History
 from ml.errors import IsopterError
 
 Tell = Callable[[str], None]
+Messages = Iterator[tuple[str, bytes, Reading]]  # where each is in its file, its body, and how it reads
 
 _SUFFIXES = {
     **dict.fromkeys(tables.SUFFIXES, Format.TABLE),
@@ -86,34 +87,43 @@ class Files:
 
     def arrivals(self, path: Path, format: Format) -> Iterator[Arrival]:
         """The file's messages, held ones included."""
-        return self._read(str(path), format, self._split(path, format))
+        return self._arrivals(str(path), format, self._messages(path, format))
 
-    def _read(self, name: str, format: Format, bodies: Iterator[tuple[str, bytes]]) -> Iterator[Arrival]:
-        reader = self.readers.of(format)
-        for where, body in self._until_fault(name, bodies):
-            arrival = Arrival(format, body, reader.read(body), ", ".join(filter(None, (name, where))))
-            if arrival.reading.problems:
-                self._fail(f"{arrival.origin}: {'; '.join(map(str, arrival.reading.problems))}")
+    def _arrivals(self, name: str, format: Format, messages: Messages) -> Iterator[Arrival]:
+        for where, body, reading in self._until_fault(name, messages):
+            arrival = Arrival(format, body, reading, ", ".join(filter(None, (name, where))))
+            if reading.problems:
+                self._fail(f"{arrival.origin}: {'; '.join(map(str, reading.problems))}")
             yield arrival
 
-    def _until_fault(self, name: str, bodies: Iterator[tuple[str, bytes]]) -> Iterator[tuple[str, bytes]]:
+    def _until_fault(self, name: str, messages: Messages) -> Messages:
         fault = "the file holds no message"
         try:
-            for body in bodies:
+            for message in messages:
                 fault = ""
-                yield body
+                yield message
         except (OSError, IsopterError) as error:
             fault = str(error.strerror if isinstance(error, OSError) else error)
         if fault:
             self._fail(f"{name}: {fault}")
 
-    def _split(self, path: Path, format: Format) -> Iterator[tuple[str, bytes]]:
+    def _messages(self, path: Path, format: Format) -> Messages:
+        if format is Format.FHIR:
+            # Only reading a resource shows what it refers to, which its body must hold.
+            from gateway.fhir.files import read
+
+            return read(path, self._settings)
         if format is Format.TABLE:
-            yield from tables.split(
+            bodies = tables.split(
                 path, self._settings, self._spelling, lambda notice: self._notify(f"{path}: {notice}")
             )
         else:
-            yield from import_module(f"gateway.{format}.files").split(path, self._settings)
+            bodies = import_module(f"gateway.{format}.files").split(path, self._settings)
+        return self._read(format, bodies)
+
+    def _read(self, format: Format, bodies: Iterator[tuple[str, bytes]]) -> Messages:
+        reader = self.readers.of(format)
+        return ((where, body, reader.read(body)) for where, body in bodies)
 
     def charts(self, paths: Iterable[Path]) -> list[Chart]:
         """The charts that importing these files, in this order, would make."""
@@ -124,7 +134,7 @@ class Files:
         bodies = tables.split_sheets(
             lambda: [("", cells(table))], self._settings, self._spelling, self._notify
         )
-        return self._fold(self._read("exams", Format.TABLE, bodies))
+        return self._fold(self._arrivals("exams", Format.TABLE, self._read(Format.TABLE, bodies)))
 
     def _fold(self, arrivals: Iterable[Arrival]) -> list[Chart]:
         revisions = Revisions(self.readers.of(Format.TABLE), datetime.now(UTC))

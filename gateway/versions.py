@@ -10,10 +10,12 @@ from msgspec import Struct
 from gateway.facts import UNDATED, Report, Status
 from gateway.findings import Findings, Unreadable
 from gateway.identity import stable_id
+from gateway.likeness import agreement
 from gateway.pieces import assemble
 from ml.clinical.exams import Exam, Eye, Kind
 
 _RANK = {Status.PRELIMINARY: 0, Status.FINAL: 1, Status.CORRECTED: 2, Status.WITHDRAWN: 2}
+_SAME_MD_DB = 1.0  # a device computes it anew for the other eye's normal values
 
 
 class ChartExam(Struct):
@@ -23,6 +25,7 @@ class ChartExam(Struct):
     reports: list[Report]  # those that it rests on, oldest first
     # The observation ids of its copies, where the same exam came by more than one route.
     copies: list[str] = []
+    earlier: list[Exam] = []  # the versions that it replaced
 
     @property
     def messages(self) -> list[int]:
@@ -40,6 +43,26 @@ def about(report: Report) -> Exam | Findings:
 
 def issued(report: Report) -> tuple[datetime, datetime]:
     return report.reported or report.at, report.at
+
+
+def moves(correction: Report, report: Report) -> bool:
+    """Whether a correction filed under another patient takes this report's exam with it."""
+    if report.written and report.written > (correction.written or UNDATED):
+        return False
+    if report.status is Status.CORRECTED and issued(report) >= issued(correction):
+        return False
+    if correction.exact_key:
+        return True
+    # Some senders reuse order numbers, so there the very moment of the exam must match too or, where the
+    # time of day is not known, its day and its numbers.
+    new, old = about(correction), about(report)
+    if new.time and old.time:
+        return _same_time(new.time, old.time)
+    try:
+        a, b = (said if isinstance(said, Exam) else said.exam() for said in (new, old))
+    except Unreadable:
+        return False
+    return a.day == b.day and bool(agreement(a, b))
 
 
 def observation_id(report: Report) -> str:
@@ -89,7 +112,9 @@ def _precedence(report: Report) -> tuple[object, ...]:
     # Status comes first: an engine that resends an original stamps it with a new time.
     content = msgspec.msgpack.encode((report.exam, report.patch, report.patient), order="deterministic")
     sent = _RANK[report.status], issued(report), report.status is Status.WITHDRAWN
-    return report.written or UNDATED, sent, report.part_of or "", content
+    # A FHIR create says nothing of when it was sent. Between two of those, only their arrival can decide.
+    arrived = (report.message or 0) if report.at == UNDATED else 0
+    return report.written or UNDATED, sent, arrived, report.part_of or "", content
 
 
 class _Order:
@@ -140,7 +165,12 @@ class _Order:
                     target.status = Status.WITHDRAWN
                     continue
                 exam = report.exam or (report.patch or Findings()).exam(target.exam)
-                target.exam = msgspec.structs.replace(exam, id=target.exam.id)
+                if exam.eye is not target.exam.eye and not report.exact_key and _differs(exam, target.exam):
+                    self.whole = False
+                exam = msgspec.structs.replace(exam, id=target.exam.id)
+                if exam != target.exam:
+                    target.earlier.append(target.exam)
+                target.exam = exam
                 target.status = report.status
                 target.reports = [*target.reports, report] if report.exam is None else [report]
             if not targets:
@@ -160,7 +190,7 @@ class _Order:
             return self.exams
         said = about(report)
         visit = [e for e in self.exams if _visit(e.exam) == _visit(said) and _same_test(said, e.exam)]
-        at_once = [e for e in visit if e.exam.time == said.time]
+        at_once = [e for e in visit if _same_time(e.exam.time, said.time)]
         awaited = [e for e in visit if e.status is Status.PRELIMINARY and report.status is Status.FINAL]
         return (at_once or awaited)[:1]
 
@@ -174,7 +204,7 @@ class _Order:
         # A date that matches nothing is itself the correction, unless the order covers other visits.
         if not same_day and len(named) > 1 and said.day and len({e.exam.day for e in named}) > 1:
             return []
-        named = [e for e in same_day if e.exam.time == said.time] or same_day or named
+        named = [e for e in same_day if _same_time(e.exam.time, said.time)] or same_day or named
         return [e for e in named if _same_test(said, e.exam)] or named
 
     def _other_eye(self, report: Report) -> list[ChartExam]:
@@ -185,8 +215,13 @@ class _Order:
             for other in self.versions
         ):
             return []
-        moment = said.day, said.time
-        return [e for e in self.exams if (e.exam.day, e.exam.time) == moment and _fits(said.kind, e.exam)]
+        at_once = [e for e in self.exams if e.exam.day == said.day and _same_time(e.exam.time, said.time)]
+        return [e for e in at_once if _fits(said.kind, e.exam)]
+
+
+def _same_time(a: datetime | None, b: datetime | None) -> bool:
+    """By the clock too: a time with no offset borrows its message's, which summer time changes."""
+    return a == b or bool(a and b and a.replace(tzinfo=None) == b.replace(tzinfo=None))
 
 
 def _visit(said: Exam | Findings) -> tuple[Eye | None, date | None, Kind | None]:
@@ -198,6 +233,12 @@ def _same_test(said: Exam | Findings, exam: Exam) -> bool:
     if exam.pattern:
         return said.pattern is exam.pattern
     return not (said.values.keys() - {"oct_signal"}).isdisjoint(exam.values)
+
+
+def _differs(moved: Exam, exam: Exam) -> bool:
+    """An exam keeps its MD when its eye is put right. Otherwise the order may have covered both eyes."""
+    new, old = moved.values.get("md"), exam.values.get("md")
+    return new is not None and old is not None and abs(new - old) > _SAME_MD_DB
 
 
 def _erases(patch: Findings | None, exam: Exam) -> bool:

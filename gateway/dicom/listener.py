@@ -62,7 +62,7 @@ async def listen(
 
     silence_libraries()
     server = _Server(settings, Dicom(), store, ssl, admits)
-    threading.Thread(target=server.serve_forever, name="dicom", daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=[0.1], name="dicom", daemon=True).start()
     try:
         yield server.server_address[1]
     finally:

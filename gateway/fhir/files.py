@@ -6,11 +6,13 @@ from pathlib import Path
 from gateway.fhir.incoming.envelope import Request
 from gateway.fhir.incoming.folders import Siblings, parts
 from gateway.fhir.incoming.message import Message
+from gateway.messages import Reading
 from gateway.settings import Settings
 
 
-def split(path: Path, settings: Settings) -> Iterator[tuple[str, bytes]]:
+def read(path: Path, settings: Settings) -> Iterator[tuple[str, bytes, Reading]]:
     """What a message refers to is sought in its own file, then in the folder's others, and packed in."""
     siblings = Siblings(path, settings.max_message_bytes)
     for where, original in parts(path, settings.max_message_bytes):
-        yield where, Message(settings, Request(), original, siblings).body()
+        message = Message(settings, Request(), original, siblings)
+        yield where, message.body(), message.reading()

@@ -6,7 +6,6 @@ from gateway.fhir.risk import View, device_id
 from gateway.fhir.terms import (
     AI_ASSERTED,
     DEFINITIONS,
-    FLAG_MODELS,
     HL7,
     SYSTEMS,
     Json,
@@ -17,7 +16,7 @@ from gateway.fhir.terms import (
     narrative,
 )
 from gateway.identity import Authorities, PatientId, Person
-from gateway.results import TaskState, Version
+from gateway.results import FLAG_MODELS, TaskState, Version
 from ml.clinical.exams import Sex
 from ml.results import NEEDS_REVIEW, FlagCode, Model
 
@@ -93,7 +92,7 @@ def provenance(version: Version, view: View, models: Sequence[Model], versioned:
     }
     if not result.withdrawn:
         resource["entity"] = [{"role": "source", "what": view.exam(exam)} for exam in result.basis]
-        if result.review and result.task is TaskState.REVIEWED and result.review.agrees:
+        if result.review and result.was_reviewed and result.review.agrees:
             verifier = concept(f"{HL7}/provenance-participant-type", "verifier")
             resource["agent"].append({"type": verifier, "who": {"display": result.review.by}})
     return resource

@@ -9,7 +9,6 @@ import msgspec
 
 from gateway.fhir.terms import (
     AI_ASSERTED,
-    FLAG_MODELS,
     HL7,
     SYSTEMS,
     Json,
@@ -21,7 +20,7 @@ from gateway.fhir.terms import (
 )
 from gateway.findings import as_tested
 from gateway.identity import stable_id
-from gateway.results import Version
+from gateway.results import FLAG_MODELS, Version
 from ml.clinical.exams import Eye
 from ml.clinical.grids import Pattern
 from ml.results import (

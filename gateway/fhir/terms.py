@@ -6,7 +6,6 @@ from typing import Any
 
 from fhir_profiles import CANONICAL
 from gateway.codes import URIS, Code
-from ml.results import FlagCode, Model
 
 Json = dict[str, Any]
 
@@ -24,13 +23,6 @@ AI_ASSERTED = {
 }
 # On all that is written back, so that Isopter never takes its own copies for new exams.
 OWN_TAG = {"system": f"{SYSTEMS}/origin", "code": "isopter"}
-# The flags that one model alone raises. The rest are about the eye or its tests.
-FLAG_MODELS = {
-    FlagCode.RAPID_WORSENING: Model.RAPID_WORSENING,
-    FlagCode.ACCELERATION: Model.PROGRESSION,
-    FlagCode.PROGRESSION: Model.PROGRESSION,
-    FlagCode.CENTRAL_LOSS: Model.CENTRAL_FIELD,
-}
 
 
 def concept(system: str, code: str, text: str | None = None) -> Json:

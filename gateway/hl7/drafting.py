@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 from ruamel.yaml import YAML
 
-from gateway import words
+from gateway import hints, words
 from gateway.findings import Layer, Unreadable
-from gateway.hl7 import hints
 from gateway.hl7.content import by_patient, orders_in
 from gateway.hl7.errors import Skipped
 from gateway.hl7.mapping import LAYERS, Mapping, Sender, place

@@ -4,14 +4,13 @@ from collections.abc import Collection, Iterator
 
 from gateway import codes
 from gateway.codes import Code
-from gateway.fhir.terms import FLAG_MODELS
 from gateway.hl7 import writer
 from gateway.hl7.acks import APPLICATION
 from gateway.hl7.text import escape
 from gateway.hl7.times import stamp
 from gateway.hl7.vocabulary import ASSESSMENT
 from gateway.identity import Person, stable_id
-from gateway.results import Version
+from gateway.results import FLAG_MODELS, Version
 from ml.results import NEEDS_REVIEW, Assessment, Interval, Level, Model
 
 _Fields = dict[int, str]
@@ -43,7 +42,8 @@ def oru(
     rows = list(_rows(assessment, models))
     for row in rows:
         row |= {11: "W", 5: '""', 7: "", 8: ""} if result.withdrawn else {11: row.get(11, status)}
-    control_id = stable_id(version.eye_id, version.number)
+    # A receiver drops a control id that it has seen, so whatever changes the message changes the id.
+    control_id = stable_id(version.eye_id, version.number, status, *sorted(models))
     return writer.message(
         writer.header(APPLICATION, "", escape(receiver), escape(facility), version.created, control_id),
         writer.pid(result.patient, person),

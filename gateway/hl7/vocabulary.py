@@ -5,10 +5,9 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
-from gateway import codes, units, words
+from gateway import codes, hints, units, words
 from gateway.codes import Code
 from gateway.findings import TestedPlace, Unreadable
-from gateway.hl7 import hints
 from gateway.hl7.mapping import IGNORE, Mapping, Meaning, Study
 from gateway.hl7.message import component
 from ml.clinical.exams import Eye, Strategy

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable
 import sqlalchemy as sa
 from msgspec import Struct
 
-from gateway.chart import moves
 from gateway.facts import Merge, Report, Status, Unmerge
 from gateway.identity import Authorities, PatientId
 from gateway.mentions import Mentions
@@ -23,6 +22,7 @@ from gateway.store.schema import (
     patients,
     results,
 )
+from gateway.versions import moves
 from ml.errors import IsopterError
 
 _kept = fhir_resources.c

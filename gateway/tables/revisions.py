@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from gateway.facts import Report, Unread
 from gateway.findings import Findings, Layer
 from gateway.identity import Person
+from gateway.likeness import is_retest
 from gateway.messages import Arrival, Format
 from gateway.readers import Reader
 from gateway.tables.reader import Row, decode, encode
@@ -36,18 +37,25 @@ class Revisions:
         earlier = self._versions[report.key]
         if earlier:
             row = decode(arrival.body)
-            # An older file, imported again, must not undo a correction. A row that calls itself one may.
             insists = row.cells.get("exam_status", "").lower() == "corrected"
+            if not (insists or row.repeat) and all(is_retest(_exam(report), _exam(one)) for one in earlier):
+                # As if both tests had been in one table.
+                row.repeat = True
+                return self._reread(row, arrival)
+            # An older file, imported again, must not undo a correction. A row that calls itself one may.
             rivals = [max(earlier, key=lambda version: version.at)] if insists else earlier
             if any(_repeats(report, version) for version in rivals):
                 return None
             row.revised = max(self._now, *(version.at + timedelta(microseconds=1) for version in earlier))
             row.partial = not all(_covers(row, _exam(version)) for version in earlier)
-            body = encode(row)
-            arrival = Arrival(Format.TABLE, body, self._reader.read(body), arrival.origin)
+            arrival = self._reread(row, arrival)
             self.revised += 1
         earlier.append(row_report(arrival) or report)
         return arrival
+
+    def _reread(self, row: Row, arrival: Arrival) -> Arrival:
+        body = encode(row)
+        return Arrival(Format.TABLE, body, self._reader.read(body), arrival.origin)
 
 
 def row_report(arrival: Arrival) -> Report | None:

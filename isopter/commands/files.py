@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from isopter.commands.common import DataDir, settings
+from isopter.commands.common import DataDir, printable, settings
 from ml.errors import IsopterError
 
 if TYPE_CHECKING:
@@ -45,10 +45,10 @@ class _Errors:
 
     def fail(self, failure: str) -> None:
         self.failures += 1
-        print(_printable(failure), file=sys.stderr)
+        print(printable(failure), file=sys.stderr)
 
     def notify(self, notice: str) -> None:
-        print(f"Note: {_printable(notice)}", file=sys.stderr)
+        print(f"Note: {printable(notice)}", file=sys.stderr)
 
 
 @app.command()
@@ -169,7 +169,7 @@ def _outcome(tally: "Tally") -> Iterator[str]:
     if tally.mended:
         yield f"{tally.mended:,} held earlier are now put right."
     for cause, count in tally.skipped.most_common():
-        yield f"{count:,} skipped: {_printable(cause)}"
+        yield f"{count:,} skipped: {printable(cause)}"
 
 
 def _table(eyes: Iterable["EyeAssessment"]) -> Iterator[str]:
@@ -187,7 +187,7 @@ def _table(eyes: Iterable["EyeAssessment"]) -> Iterator[str]:
 def _line(eye: "EyeAssessment") -> tuple[str, ...]:
     rate, risks = eye.md_rate, (eye.progression, eye.rapid_worsening, eye.central_field)
     return (
-        _printable(eye.patient_id),
+        printable(eye.patient_id),
         eye.eye,
         str(eye.fields_used),
         str(eye.last_test),
@@ -196,8 +196,3 @@ def _line(eye: "EyeAssessment") -> tuple[str, ...]:
         *(f"{min(max(risk.probability, 0.01), 0.99):.0%} {risk.level}" if risk else "-" for risk in risks),
         ", ".join(flag.code for flag in eye.flags),
     )
-
-
-def _printable(text: str) -> str:
-    """A file's text must not be able to steer the terminal."""
-    return text if text.isprintable() else repr(text)[1:-1]

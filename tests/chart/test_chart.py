@@ -1,14 +1,15 @@
-from datetime import date
+from datetime import UTC, date, datetime, timedelta, timezone
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from gateway.chart import fold
 from gateway.facts import Baseline, Demographics, Exclusion, Merge, Report, Status, Unmerge, Unread
 from gateway.findings import Layer
 from gateway.identity import PatientId, Person
-from ml.clinical.exams import Exam, Eye
+from ml.clinical.exams import Exam, Eye, Strategy
 from ml.clinical.grids import Pattern
 from tests.support.charts import facts, picture
 from tests.support.facts import DAY, A, B, C, at, field, patch, report, withdrawal
@@ -113,6 +114,67 @@ def test_the_same_exam_by_two_routes_counts_once_and_keeps_all_its_values():
 
 def test_a_repeat_test_on_the_same_day_is_another_exam():
     assert mds(report("1", -2), report("2", -2.6, hour=10)) == [("OD", -2), ("OD", -2.6)]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"strategy": Strategy.SITA_STANDARD}, {"strategy": Strategy.SWAP}),
+        ({"values": {"false_positive_pct": 35}}, {"values": {"false_positive_pct": 2}}),
+        ({"values": {"stimulus_size": 5}}, {"values": {"stimulus_size": 3}}),
+    ],
+)
+def test_an_md_that_agrees_by_chance_does_not_make_two_tests_one(first, second):
+    assert len(mds(report("1", **first), report("2", hour=10, **second))) == 2
+    points = {"sensitivity": (28.0,) * 54}
+    assert len(mds(report("1", **first, **points), report("2", hour=10, **second, **points))) == 1
+
+
+def test_an_md_joins_points_that_came_without_one_only_if_no_other_could():
+    points = Report(patient=A, key="P", exam=Exam(Eye.OD, DAY, None, {}, Pattern.P24_2, (28.0,) * 54))
+    assert mds(points, report("1", -2)) == [("OD", -2)]
+    assert mds(points, report("1", -2), report("2", -5, hour=10)) == [("OD", None), ("OD", -2), ("OD", -5)]
+
+
+@pytest.mark.parametrize("hours", [11, -8])
+def test_a_copy_in_utc_counts_once_on_the_clinics_day(hours):
+    local = datetime(2020, 3, 2, 9 if hours > 0 else 17, tzinfo=timezone(timedelta(hours=hours)))
+    utc = local.astimezone(UTC)
+    copy = Report(patient=A, key="F", exam=replace(field(values={"psd": 3}), day=utc.date(), time=utc))
+    for exam in replace(field(), time=local), field(hour=None, values={"psd": 3}):
+        assert [e.exam.day for e in fold([copy, Report(patient=A, key="H", exam=exam)])[A].exams] == [DAY]
+    assert len(mds(copy, report("H", -6, hour=None))) == 2
+
+
+def test_a_correction_by_one_route_puts_right_the_copy_from_another():
+    both = report("HFA|1"), report("DICOM|1", hour=None)
+    assert mds(*both, both[1], patch("HFA|1", values={"md": -6})) == [("OD", -6)]
+    moved = patch("HFA|1", eye=Eye.OS, day=DAY, time=field().time, values={"md": -2})
+    assert mds(*both, moved) == [("OS", -2)]
+    # The same sender's other test, whose MD was entered for both.
+    assert len(mds(both[0], report("HFA|2", hour=10), patch("HFA|1", values={"md": -6}))) == 2
+
+
+def test_an_exam_with_no_time_of_day_moves_to_another_patient_by_its_day_and_numbers():
+    for md, left in (-2, []), (-7, [("OD", -2)]):
+        correction = patch(patient=B, eye=Eye.OD, day=DAY, values={"md": md})
+        assert mds(report(hour=None), correction) == left
+
+
+def test_a_correction_sent_after_the_clocks_change_still_moves_its_exam():
+    said = {
+        "day": DAY,
+        "time": field().time.replace(tzinfo=timezone(timedelta(hours=1))),
+        "values": {"md": -2},
+    }
+    assert mds(report(), patch(eye=Eye.OS, **said)) == [("OS", -2)]
+    assert mds(report(), patch(patient=B, eye=Eye.OD, **said)) == []
+
+
+def test_a_correction_that_changes_both_the_eye_and_the_md_marks_the_chart():
+    for md, doubtful in (-2.3, False), (-9, True):
+        moved = patch(eye=Eye.OS, day=DAY, time=field().time, values={"md": md})
+        assert fold([report(), moved])[A].incomplete is doubtful
 
 
 def test_merges_chain_and_take_in_results_sent_under_a_retired_number():

@@ -179,6 +179,6 @@ def test_the_gateway_assesses_what_is_sent_and_logs_no_patient_data(tmp_path, se
         gateway.settle()
         found = gateway.search("RiskAssessment?patient.identifier=100234&method=progression")
         with socket.create_connection(("127.0.0.1", port)):
-            assert gateway.stop() == 0
+            assert gateway.stop() == 0, gateway.log
     assert [len(assessment["basis"]) for assessment in found] == [1]
     assert "SECRET" not in gateway.log and "100234" not in gateway.log

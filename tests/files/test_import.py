@@ -6,17 +6,18 @@ import signal
 import subprocess
 
 import pytest
+from typer.testing import CliRunner
 
 from gateway.backlog import Import
 from gateway.files import Files
 from gateway.identity import PatientId
 from gateway.messages import State
-from gateway.readers import Readers
 from gateway.replay import Replay
 from gateway.settings import Settings
 from gateway.store import audit, charts, messages
 from gateway.store.database import Database
 from gateway.store.messages import Selection
+from isopter.cli import app
 from tests.support.gateway import ISOPTER, environment
 from tests.support.opv import encoded, opv
 from tests.support.orus import fields, orus
@@ -68,7 +69,12 @@ def test_a_changed_row_replaces_its_exam_and_the_old_file_does_not_undo_it(db, l
     load(A, B)
     assert mds(db) == [-1, -5]
     assert [entry.exam.id for entry in chart(db).exams] == ids
-    assert [step.changes for step in Replay(db, Readers(Settings()), Selection())] == [[]]
+    assert [step.changes for step in Replay(db, Settings(), Selection())] == [[]]
+
+
+def test_a_second_test_of_the_day_from_another_file_is_stored_once_beside_the_first(db, load):
+    tallies = [load(row, header=HEADER + ",psd") for row in (B + ",3", B + ".7,4") * 2]
+    assert ([tally.read for tally in tallies], sorted(mds(db))) == ([1, 1, 0, 0], [-2.7, -2])
 
 
 def test_a_fixed_birth_date_leaves_no_conflict(db, load):
@@ -117,6 +123,13 @@ def isopter(tmp_path, *arguments):
     )
 
 
+def imported(tmp_path, *arguments):
+    """In this process."""
+    return CliRunner().invoke(
+        app, ["import", *map(str, arguments)], env={"ISOPTER_DATA_DIR": str(tmp_path / "data")}
+    )
+
+
 def test_a_folder_of_every_format_is_loaded_and_audited(tmp_path):
     folder = tmp_path / "backlog"
     (folder / "perimeter").mkdir(parents=True)
@@ -141,10 +154,10 @@ def test_a_folder_of_every_format_is_loaded_and_audited(tmp_path):
 def test_a_table_does_not_silently_start_second_charts_beside_a_feeds(tmp_path):
     (tmp_path / "feed.hl7").write_bytes(orus(PatientId("HOSPITAL", "1"), fields(1))[0])
     (tmp_path / "old.csv").write_text(f"{HEADER}\n{A}")
-    isopter(tmp_path, "import", tmp_path / "feed.hl7").communicate(timeout=120)
-    output, errors = isopter(tmp_path, "import", tmp_path / "old.csv").communicate(timeout=120)
-    assert output.startswith("0 new") and "--authority HOSPITAL" in errors
-    isopter(tmp_path, "import", tmp_path / "old.csv", "--authority", "hospital").communicate(timeout=120)
+    imported(tmp_path, tmp_path / "feed.hl7")
+    refused = imported(tmp_path, tmp_path / "old.csv")
+    assert refused.stdout.startswith("0 new") and "--authority HOSPITAL" in str(refused.exception)
+    imported(tmp_path, tmp_path / "old.csv", "--authority", "hospital")
     (ids,) = charts.patient_ids(db := Database.open(Settings(data_dir=tmp_path / "data")))
     assert [len(chart.exams) for chart in charts.load(db, ids).values()] == [2]
 
@@ -162,6 +175,6 @@ def test_an_interrupted_import_is_finished_by_a_rerun(tmp_path, how):
     db = Database.open(Settings(data_dir=tmp_path / "data"))
     stored = count(db, State.READ)
     assert 0 < stored < 3999
-    output, _ = isopter(tmp_path, "import", path).communicate(timeout=120)
+    output = imported(tmp_path, path).stdout
     assert output == f"{3999 - stored:,} new, {stored:,} already stored, 1 held.\n"
     assert count(db) == 4000

@@ -81,14 +81,16 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(autouse=True)
-def configured(monkeypatch):
-    for name, value in SETTINGS.items():
-        monkeypatch.setenv(f"ISOPTER_{name.upper()}", value)
+@pytest.fixture(scope="module")
+def configured():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in SETTINGS.items():
+            patch.setenv(f"ISOPTER_{name.upper()}", value)
+        yield
 
 
-@pytest.fixture
-def expected(folder):
+@pytest.fixture(scope="module")
+def expected(folder, configured):
     found = isopter.assess(folder / "own.hl7")
     assert [eye.fields_used for eye in found] == [6, 6]
     assert found[1].md_rate.estimate < found[0].md_rate.estimate

@@ -59,6 +59,11 @@ def test_nothing_shows_of_a_model_that_is_switched_off():
     assert (b"rapid" in body, b"summary" in body, b"too-few-tests" in body) == (False, False, True)
 
 
+def test_a_result_sent_again_with_other_models_has_another_control_id():
+    bodies = results.oru(version()), results.oru(version(), [Model.PROGRESSION])
+    assert len({segments(body, "MSH")[0].text(10) for body in bodies}) == 2
+
+
 def test_our_own_result_is_skipped_when_it_echoes_back_under_another_sender():
     reading = read(results.oru(version()).replace(b"|ISOPTER|", b"|ENGINE|"))
     assert (reading.state, "own result" in reading.skipped) == (State.SKIPPED, True)

@@ -64,6 +64,14 @@ def test_a_table_reads_the_same_however_it_is_saved(load, form):
     assert_clean(load(SAVED[form]))
 
 
+def test_a_stray_far_cell_is_refused_before_it_fills_the_memory(load):
+    book = workbook(["patient_id", "eye", "date", "md"], [1, "OD", "2021-03-02", -4])
+    book.active["XFD3000"].number_format = "0.0"
+    assert load(book).exam.values == {"md": -4}
+    book.active["XFD3000"] = "x"
+    assert "column XFD and row 3000" in load(book).failures[0]
+
+
 def test_a_workbook_reads_like_its_csv(load):
     book = workbook(
         ["Exported from the clinic"],

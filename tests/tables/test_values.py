@@ -179,6 +179,23 @@ def test_two_tests_of_one_eye_on_one_day_are_both_kept(load):
         assert sorted(exam.values["md"] for exam in loaded.exams) == [-3, -1]
 
 
+def test_a_second_test_of_the_day_in_a_table_of_its_own_is_no_correction(load):
+    first, second = table(md=-1, psd=2), table(md=-3, psd=4)
+    for tables in (first, second), (second, first, second, first):
+        assert [exam.values["md"] for exam in load(*tables).exams] == [-1, -3]
+    assert load(first, table(md=-3, psd=4, exam_status="corrected")).exam.values["md"] == -3
+    assert load(first, second, table(md=-3, psd=4, exam_status="withdrawn")).exam.values["md"] == -1
+
+
+def test_points_are_corrected_if_few_change_or_they_only_change_places(load):
+    def grid(values):
+        return table(**{f"s{number}": value for number, value in enumerate(values, 1)})
+
+    first = [10 + number % 20 for number in range(54)]
+    for later, exams in ([0, 0, *first[2:]], 1), (first[::-1], 1), ([value + 2 for value in first], 2):
+        assert len(load(grid(first), grid(later)).exams) == exams
+
+
 def test_a_later_table_corrects_its_own_columns_and_keeps_the_others(load):
     first = table(md=-1, iop=15, **points(54))
     assert load(first, table(md=-2, iop="", **points(54))).exam.values == {"md": -2}

@@ -118,7 +118,7 @@ class Exams:
             status=status,
             exam=exam,
             patch=None if exam else findings,
-            reported=result.issued,
+            reported=result.issued or resource.last_updated,
             written=written,
             part_of=None if whole else self._group_name(line[0]) if line else "",
             source=f"Observation/{resource.id}" if on_server and resource.kind == "Observation" else None,

@@ -10,13 +10,12 @@ from fhir.resources.R4B.observation import Observation, ObservationComponent
 from fhir.resources.R4B.sampleddata import SampledData
 from msgspec import Raw
 
-from gateway import codes, units, words
+from gateway import codes, hints, units, words
 from gateway.codes import Code
 from gateway.fhir.incoming.elements import Concept, concept, eyes_named
 from gateway.fhir.incoming.parsing import Fault, Fields, decode, remembered, validated
 from gateway.fhir.terms import DEFINITIONS
 from gateway.findings import Findings, Layer, TestedPlace, Unreadable
-from gateway.hl7 import hints
 from ml.clinical.exams import NOT_SEEN, Eye, Points, Strategy
 from ml.clinical.grids import Pattern
 
@@ -41,6 +40,11 @@ class Label(NamedTuple):
     @property
     def sounds_like_an_exam(self) -> bool:
         return any(hints.study(text) or hints.meaning("", text)[1] for text in self.named.texts)
+
+    @property
+    def may_be_an_index(self) -> bool:
+        names = *self.named.texts, *(code.code for code in self.named.codes)
+        return any(hints.meaning("", name)[0] in ("md", "psd", "vfi", "iop", "cct") for name in names)
 
 
 class Value(NamedTuple):

@@ -148,6 +148,8 @@ def _settle(
         row.content = PASSED_OVER if entry.kind == "Observation" else None
         return outcome, [row]
     if entry.resource is None:
+        # It stays theirs, so that erasing the patient finds it.
+        row.patient_id = row.patient_id or (earlier.patient_id if earlier else None)
         return outcome, [row] if earlier else []
     row.content = _content(entry.resource, address, addresses)
     outcome.address, outcome.created = address, not (earlier and earlier.content)

@@ -15,7 +15,7 @@ from gateway import codes, words
 from gateway.codes import Code
 from gateway.facts import Status
 from gateway.fhir.incoming import measurements
-from gateway.fhir.incoming.elements import concept, eyes_at, eyes_of, moment, plain
+from gateway.fhir.incoming.elements import concept, eyes_at, eyes_named, eyes_of, moment, plain
 from gateway.fhir.incoming.measurements import Label
 from gateway.fhir.incoming.parsing import Fault, Fields, Resource, decode, validated
 from gateway.fhir.incoming.references import References
@@ -63,8 +63,15 @@ def is_about_eyes(resource: Resource) -> bool:
         return True
     if label.known:
         return label.known != _DURATION or "bodySite" in fields
-    inner = (measurements.label(part.get("code", b"null")) for part in measurements.components(fields))
-    return any(one.known not in (None, _DURATION) or one.sounds_like_an_exam for one in inner)
+    inner = [measurements.label(part.get("code", b"null")) for part in measurements.components(fields)]
+    if any(one.known not in (None, _DURATION) or one.sounds_like_an_exam for one in inner):
+        return True
+    # "MD" could mean anything, until its site is an eye.
+    return any(one.may_be_an_index for one in (label, *inner)) and bool(_eyes_at_site(fields))
+
+
+def _eyes_at_site(fields: Fields) -> set[Eye]:
+    return eyes_named(concept(validated(CodeableConcept, fields.get("bodySite", b"{}"), "bodySite")))
 
 
 def side(resource: Resource, references: References) -> Eye | None:

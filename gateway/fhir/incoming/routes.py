@@ -24,6 +24,7 @@ from gateway.fhir.replies import FhirError, FhirResponse, issue, outcome
 from gateway.store import notes, resources
 from gateway.web.access import Caller, Scope, require
 from gateway.web.context import Gateway
+from gateway.web.issuers import IssuerSettings
 
 # Larger bodies take turns, so that memory is bounded however many connections there are.
 _SMALL_BYTES = 2**18
@@ -70,9 +71,10 @@ async def write(request: Request, caller: Sender) -> Response:
         raise FhirError(415, "not-supported", "NDJSON is sent by POST.")
     conditional = request.method == "PUT" and "id" not in params and query
     url = _path(request) + (f"?{query}" if conditional else "")
-    site = f"{request.base_url}fhir/"
+    inlet = _inlet(request)
+    site = f"{str(inlet.public_url or request.base_url).rstrip('/')}/fhir/"
     sent = envelope.Request(Route.DIRECT, "", caller.name, request.method, url, ndjson, site)
-    return answer(await _inlet(request).receive(request, sent), site, request.headers.get("prefer", ""))
+    return answer(await inlet.receive(request, sent), site, request.headers.get("prefer", ""))
 
 
 @router.get("/{address:fhir_sent}")
@@ -90,6 +92,7 @@ class _Inlet:
     def __init__(self, gateway: Gateway) -> None:
         self.gateway = gateway
         self.receiver = Receiver(gateway.db, gateway.settings, Hospital.configured())
+        self.public_url = IssuerSettings().public_url
         self._large = asyncio.Lock()
 
     async def receive(self, request: Request, sent: envelope.Request) -> Taken:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from gateway.chart import fold
-from gateway.fhir.files import split
+from gateway.fhir import files
 from gateway.settings import Settings
 from tests.support.fhir_input import (
     SCT,
@@ -28,7 +28,9 @@ GUIDE = Path(__file__).parents[4] / "shared/samples/eyecare-ig"
 
 
 def readings(*paths):
-    return [(where, read(body)) for path in paths for where, body in split(path, Settings())]
+    found = [message for path in paths for message in files.read(path, Settings())]
+    assert [read(body) for _, body, _ in found] == [reading for *_, reading in found], "a replay would differ"
+    return [(where, reading) for where, _, reading in found]
 
 
 def charts(*paths):

@@ -4,7 +4,7 @@ import pytest
 
 from gateway.facts import Exclusion
 from gateway.fhir.incoming.envelope import unpack
-from gateway.store import messages, record, tokens
+from gateway.store import messages, record, resources, tokens
 from tests.support.fhir_input import (
     SCT,
     behind,
@@ -93,6 +93,31 @@ def test_a_created_exam_is_updated_and_deleted_at_its_location(site, named):
     site.http.delete(f"/fhir/Observation/{id}")
     assert "been deleted" in site.post(field(-1, **named)).json()["issue"][0]["diagnostics"]
     assert site.exams() == [("OS", {"md": -5})]
+
+
+@pytest.mark.parametrize("mds", [(-5, -6), (-6, -5)])
+def test_of_two_posted_amendments_with_no_time_the_second_stands(site, mds):
+    for md in mds:
+        site.post(field(md, status="amended", **NAMED))
+    assert site.exams() == [("OD", {"md": mds[1]})]
+
+
+def test_a_locally_coded_md_of_an_eye_is_held_and_not_skipped(site):
+    local = piece("md", -4) | {"code": coded("urn:example:perimeter", "MD")}
+    assert (site.post(local).status_code, site.chart().incomplete) == (422, True)
+    del local["bodySite"]
+    assert site.post(local).status_code == 200
+
+
+def test_a_deleted_patient_stays_filed_under_them_for_erasure(site):
+    site.put(patient(id="100234"))
+    site.http.delete("/fhir/Patient/100234")
+    assert resources.get(site.db, "Patient/100234").patient_id == who().id
+
+
+def test_locations_are_at_the_public_address(site, monkeypatch):
+    monkeypatch.setenv("ISOPTER_PUBLIC_URL", "https://eyes.example/isopter")
+    assert site.post(field()).headers["Location"].startswith("https://eyes.example/isopter/fhir/Observation/")
 
 
 def test_both_eyes_survive_conditional_puts_to_one_identifier(site):
