@@ -71,11 +71,23 @@ class Intake:
             # After a restart of the database, the first attempt finds only a dead connection.
             if retry:
                 return self._commit(arrivals, retry=False)
+            if len(arrivals) > 1 and self._answers():
+                return self._singly(arrivals)
             log.error("store_unavailable", messages=len(arrivals), cause=str(outage))
             return [outage] * len(arrivals)
         except Exception:
-            # One message that cannot be stored must not take its group with it.
             if len(arrivals) > 1:
-                return [outcome for arrival in arrivals for outcome in self._commit([arrival])]
+                return self._singly(arrivals)
             log.exception("store_failed")
             return [StoreUnavailable("The message could not be stored.")]
+
+    def _singly(self, arrivals: list[Arrival]) -> list[Receipt | StoreUnavailable]:
+        """One message that cannot be stored must not take its group with it."""
+        return [outcome for arrival in arrivals for outcome in self._commit([arrival], retry=False)]
+
+    def _answers(self) -> bool:
+        try:
+            self._db.ping()
+        except StoreUnavailable:
+            return False
+        return True

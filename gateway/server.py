@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import structlog
 import uvicorn
 
-from gateway import destinations, metrics
+from gateway import destinations, metrics, replay
 from gateway.hl7 import listener as mllp
 from gateway.hl7.reader import Reader
 from gateway.intake import Intake
@@ -78,6 +78,7 @@ async def running(settings: Settings, db: Database, wake: Callable[[], None]) ->
             http_port = await stack.enter_async_context(
                 _http(Gateway(settings, db, intake, wake), security.context(http=True))
             )
+        replay.note_settings(db, settings)
         gc.freeze()
         gc.set_threshold(20_000)
         log.info("listening", host=settings.host, mllp=mllp_port, http=http_port, dicom=dicom_port)
@@ -120,6 +121,8 @@ async def _http(gateway: Gateway, tls: ssl.SSLContext | None) -> AsyncIterator[i
     config.ssl = tls
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     with socket.create_server((settings.host, settings.http_port), family=family) as listening:
+        # Inherited by each connection: a peer that vanished must not hold its place for ever.
+        listening.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         server = _Uvicorn(config)
         serving = asyncio.create_task(server.serve([listening]))
         try:

@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Sequence
+from itertools import islice
 
 import structlog
 
 from gateway.chart import Chart
-from gateway.results import Destination, Result, eye_id, task_state
+from gateway.results import Destination, Result, eye_id, since_review, task_state
 from gateway.store import bundles, charts, results
 from gateway.store.database import Database, StoreUnavailable
-from gateway.store.queue import PATIENTS
+from gateway.store.queue import PATIENTS, Lease
 from ml.assess import assess
 from ml.clinical.exams import Eye
 from ml.errors import IsopterError
@@ -26,14 +27,28 @@ class Assessor:
     def __init__(self, db: Database, destinations: Sequence[Destination] = ()) -> None:
         self._db, self._destinations = db, destinations
         self.bundle = Bundle.load()
+        self._interrupted: Lease | None = None
         self._wanted: str | None = None
         self.follow_active_bundle()
 
     def run(self) -> int:
         """Assess one batch, and say how many patients it held."""
+        if self._interrupted:
+            # An outage is not the patients' fault, so it counts as no attempt.
+            with self._db.write() as connection:
+                PATIENTS.release(connection, PATIENTS.held(connection, self._interrupted))
+            self._interrupted = None
         lease = PATIENTS.claim(self._db, BATCH)
         if not lease.rows:
             return 0
+        try:
+            self._batch(lease)
+        except StoreUnavailable:
+            self._interrupted = lease
+            raise
+        return len(lease.rows)
+
+    def _batch(self, lease: Lease) -> None:
         start = time.perf_counter()
         self.follow_active_bundle()
         loaded: dict[str, Chart] = {}
@@ -49,7 +64,6 @@ class Assessor:
             ms=round((time.perf_counter() - start) * 1000),
             message_ids=[row.message_id for row in lease.rows.values() if row.message_id],
         )
-        return len(lease.rows)
 
     def follow_active_bundle(self) -> None:
         wanted = bundles.active(self._db)
@@ -74,11 +88,15 @@ class Assessor:
         try:
             loaded |= charts.load(self._db, {patient for patient, _ in eyes} - loaded.keys())
             tested = [
-                (loaded[p], history) for p, eye in eyes if p in loaded and (history := loaded[p].history(eye))
+                (loaded[p], [history, *since_review(history, loaded[p].review(eye))])
+                for p, eye in eyes
+                if p in loaded and (history := loaded[p].history(eye))
             ]
-            found = assess([history for _, history in tested], self.bundle) if tested else []
-            for (chart, history), assessment in zip(tested, found, strict=True):
-                fresh[eye_id(chart.id, history.eye)] = _result(chart, assessment)
+            found = iter(
+                assess([one for _, stages in tested for one in stages], self.bundle) if tested else []
+            )
+            for chart, stages in tested:
+                fresh[eye_id(chart.id, stages[0].eye)] = _result(chart, *islice(found, len(stages)))
         except StoreUnavailable:
             raise
         except Exception as error:
@@ -90,7 +108,7 @@ class Assessor:
                 self._assess(half, loaded, fresh, failures)
 
 
-def _result(chart: Chart, assessment: Assessment) -> Result:
+def _result(chart: Chart, assessment: Assessment, *between: Assessment) -> Result:
     exams = [entry for entry in chart.exams if entry.exam.eye is assessment.eye]
     review, deceased = chart.review(assessment.eye), bool(chart.person.deceased)
     return Result(
@@ -99,6 +117,6 @@ def _result(chart: Chart, assessment: Assessment) -> Result:
         basis=[entry.observation_id for entry in exams],
         sources={entry.observation_id: source for entry in exams if (source := entry.source)},
         deceased=deceased,
-        task=task_state(assessment, review, deceased),
+        task=task_state(assessment, review, deceased, between),
         review=review,
     )

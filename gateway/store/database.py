@@ -28,7 +28,8 @@ _POSTGRESQL = {
 
 
 # Every commit dirties the same few index pages, so fewer checkpoints write them fewer times.
-_SQLITE_SPEED = ("wal_autocheckpoint=4000", "journal_size_limit=67108864")
+# A statement of many rows keeps an undo log, which would otherwise go to a temporary file.
+_SQLITE_SPEED = ("wal_autocheckpoint=4000", "journal_size_limit=67108864", "temp_store=MEMORY")
 
 
 class StoreUnavailable(IsopterError):

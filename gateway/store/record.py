@@ -21,6 +21,7 @@ from ml.clinical.exams import Eye
 
 CORRECTION = "correction"
 EYE_BITS = {Eye.OD: 1, Eye.OS: 2, None: 0}
+_REPORTS_LOCK = 2576
 _INSERT_FACT = facts.insert()
 encode_fact = msgspec.msgpack.Encoder().encode
 decode_fact = msgspec.msgpack.Decoder(Fact).decode
@@ -173,6 +174,11 @@ def _add_facts(
     # A correction may move an exam away from the patient that it was first filed under.
     corrected = {row["key"] for row in rows if row["kind"] == CORRECTION}
     corrected |= {text(f.key) for f in removed if isinstance(f, Report) and f.status is Status.CORRECTED}
+    if not db.is_sqlite:
+        # A correction waits for other gateways' commits, which may hold its original.
+        connection.exec_driver_sql(
+            f"SELECT pg_advisory_xact_lock{'' if corrected else '_shared'}({_REPORTS_LOCK})"
+        )
     if corrected:
         for stored in connection.scalars(sa.select(facts.c.fact).where(facts.c.key.in_(corrected))):
             change(decode_fact(stored).patient, None)

@@ -15,7 +15,7 @@ from gateway.results import Destination, Result, TaskState, Version, urgency
 from gateway.store import bulk, queue, record
 from gateway.store.database import Database
 from gateway.store.queue import PATIENTS, Lease
-from gateway.store.schema import eyes, outbox, results
+from gateway.store.schema import eyes, outbox, patients, results
 from gateway.store.worklist import searchable
 from ml.clinical.exams import DAYS_PER_YEAR
 from ml.results import Model
@@ -68,6 +68,7 @@ def save(
     with db.read() as connection:
         query = sa.select(eyes.c["id", "patient_id", "version", "digest", "withdrawn", "task"])
         stored = {row.id: row for row in connection.execute(query.where(eyes.c.patient_id.in_(lease.rows)))}
+        relatives = _affected_relatives(connection, lease, charts)
     gone = [name for name, row in stored.items() if not (row.withdrawn or name in fresh or name in failures)]
     withdrawn = {
         name: msgspec.structs.replace(version.result, withdrawn=True, task=None)
@@ -94,19 +95,32 @@ def save(
     done = {
         patient_id: _details(charts.get(patient_id)) for patient_id in lease.rows if patient_id not in causes
     }
-    # What arrives under a retired number changes the chart of its survivor, and maybe of a former one.
-    retired = any(columns.get("merged_into") for columns in done.values())
-    survivors = {key for key in charts.keys() - lease.rows.keys() if retired and not charts[key].merged_into}
 
     with db.write() as connection:
-        held = PATIENTS.held(connection, lease, survivors)
+        held = PATIENTS.held(connection, lease, relatives)
         changes = [change for change in changes if change[0]["patient_id"] in held]
         if changes:
             _write(db, connection, lease, changes, destinations)
         PATIENTS.finish(connection, lease, {key: columns for key, columns in done.items() if key in held})
         PATIENTS.fail(connection, lease, {key: cause for key, cause in causes.items() if key in held})
-        record.touch(connection, survivors, backlog=all(row.backlog for row in lease.rows.values()))
+        record.touch(connection, relatives, backlog=all(row.backlog for row in lease.rows.values()))
     return len(changes)
+
+
+def _affected_relatives(connection: sa.Connection, lease: Lease, charts: Mapping[str, Chart]) -> list[str]:
+    """Patients outside the lease, and linked to it by merges, who must be looked at again."""
+    outside = charts.keys() - lease.rows.keys()
+    if not outside:
+        return []
+    # What arrives under a retired number changes the chart of its survivor, and maybe of a former one.
+    retired = any(charts[key].merged_into for key in charts.keys() & lease.rows.keys())
+    stored = connection.execute(sa.select(patients.c["id", "merged_into"]).where(patients.c.id.in_(outside)))
+    return [
+        key
+        for key, merged_into in stored
+        for into in (charts[key].merged_into,)
+        if merged_into != (into and into.id) or (retired and not into)
+    ]
 
 
 def _write(

@@ -77,6 +77,19 @@ def test_undoing_a_merge_restores_both_patients_results(db):
     assert (result(db, A), result(db, B)) == before
 
 
+def test_every_number_in_a_chain_of_merges_leads_to_the_survivor(db):
+    def stored():
+        with db.read() as connection:
+            return {row.id: row.merged_into for row in connection.execute(patients.select())}
+
+    send(db, report(), Merge(patient=A, into=B, at=at(1)))
+    send(db, Merge(patient=B, into=C, at=at(2)))
+    assert stored() == {A.id: C.id, B.id: C.id, C.id: None}
+    record.decide(db, Unmerge(patient=B, into=C, at=at(3), by="admin"))
+    drain(db)
+    assert stored() == {A.id: B.id, B.id: None, C.id: None}
+
+
 def test_an_exclusion_reassesses_the_eye(db):
     send(db, *series(A, fields()))
     newest = charts.load(db, [A.id])[A.id].exams[-1].exam
