@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from datetime import date
 from typing import TypeVar
 
 from msgspec import Struct
@@ -194,6 +195,7 @@ def _person(patient: PatientId, facts: list[Fact]) -> tuple[Person, bool]:
         for fact, person in said
         if person.birth_date and not person.birth_date_estimated
     ]
+    birth_date: date | None
     if registered := [(fact, born) for fact, born in births if isinstance(fact, Demographics)]:
         # An update from the patient index settles whatever was sent before it.
         update, birth_date = registered[-1]

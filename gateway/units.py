@@ -20,7 +20,7 @@ _CLOCK = re.compile(r"(?:([0-9]{1,2}):)?([0-9]{1,3}):([0-5][0-9])")
 _UNSEEN = re.compile(r"<\s*0(?:[.,]0*)?(?:\s*db)?|not seen")
 _ABSENT = frozenset({"", "-", "--", "n/a", "na", "nan", "null", "off", "not done", "not measured"})
 _ROMAN = {"i": 1.0, "ii": 2.0, "iii": 3.0, "iv": 4.0, "v": 5.0, "vi": 6.0}
-# Counting fingers, hand motion, light perception and none, scored after Schulze-Bonsel et al., IOVS 2006.
+# Counting fingers and hand motion after Schulze-Bonsel et al. (IOVS 2006); the rest after Michael Bach.
 _LOW_VISION = {"cf": 1.9, "hm": 2.3, "lp": 2.7, "pl": 2.7, "nlp": 3.0, "npl": 3.0}
 
 

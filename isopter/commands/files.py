@@ -112,6 +112,7 @@ def import_files(
 
     from gateway.backlog import Import
     from gateway.files import Files
+    from gateway.replay import check_settings
     from gateway.store import audit
     from gateway.store.database import Database
     from gateway.tables.files import Spelling
@@ -123,6 +124,7 @@ def import_files(
     if not found:
         raise IsopterError("There are no files to import.")
     db = Database.open(chosen)
+    check_settings(db, chosen)
     audit.command(db, "import", detail=f"began, with {len(found)} files")
     named = "default_authority" in chosen.model_fields_set or (authority or "").upper() == "LOCAL"
     job = Import(db, files.readers, None if named else chosen.default_authority)

@@ -227,7 +227,19 @@ def test_decisions_outlive_corrections_and_can_be_undone():
     assert fold(said)[A].history(Eye.OD).excluded == set()
 
 
-@given(st.lists(facts, max_size=10), st.data())
+_routes = st.builds(
+    report,
+    st.sampled_from(["H|1", "H|2", "D|1", "F"]),
+    st.sampled_from([-2.0, -2.04, -2.08, -6.0]),
+    minute=st.integers(0, 1),
+    status=st.sampled_from([Status.FINAL, Status.CORRECTED]),
+    day=st.sampled_from([DAY, DAY + timedelta(1)]),
+    hour=st.sampled_from([None, 9, 10]),
+    values=st.sampled_from([{}, {"psd": 3.0}]),
+)
+
+
+@given(st.lists(facts, max_size=10) | st.lists(_routes, max_size=8), st.data())
 def test_any_order_and_any_duplication_give_one_chart(said, data):
     repeats = data.draw(st.lists(st.sampled_from(said), max_size=4)) if said else []
     assert picture(fold(data.draw(st.permutations(said + repeats)))) == picture(fold(said))

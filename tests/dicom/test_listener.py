@@ -20,6 +20,7 @@ from gateway.store.database import Database, StoreUnavailable
 from tests.support.gateway import Gateway
 from tests.support.opv import encoded, opv
 from tests.support.programs import eventually, free_port, program
+from workers.assess import Assessor
 
 PATIENT = PatientId("HOSPITAL", "100234").id
 
@@ -174,9 +175,11 @@ def test_tls_works_while_another_peer_stalls_its_handshake(db, send, exam, tmp_p
 @pytest.mark.filterwarnings("ignore::UserWarning:pydicom")
 def test_the_gateway_assesses_what_is_sent_and_logs_no_patient_data(tmp_path, send, exam):
     port = free_port()
-    with Gateway(tmp_path / "gateway", dicom_port=port) as gateway:
-        send(port, opv(exam), opv(exam, patient="SECRET" * 20, StudyDate="SECRET"))
-        gateway.settle()
+    with Gateway(tmp_path / "gateway", "--no-worker", dicom_port=port) as gateway:
+        _, output = send(port, opv(exam), opv(exam, patient="SECRET" * 20, StudyDate="SECRET"))
+        assert "0x0000: Success" in output and "0xb007" in output
+        with contextlib.closing(gateway.database()) as record_db:
+            assert Assessor(record_db).run()
         found = gateway.search("RiskAssessment?patient.identifier=100234&method=progression")
         with socket.create_connection(("127.0.0.1", port)):
             assert gateway.stop() == 0, gateway.log

@@ -12,7 +12,7 @@ from gateway.backlog import Import
 from gateway.files import Files
 from gateway.identity import PatientId
 from gateway.messages import State
-from gateway.replay import Replay
+from gateway.replay import Replay, note_settings
 from gateway.settings import Settings
 from gateway.store import audit, charts, messages
 from gateway.store.database import Database
@@ -141,9 +141,9 @@ def test_a_folder_of_every_format_is_loaded_and_audited(tmp_path):
     (folder / "notes.docx").write_bytes(b"PK")
     (folder / "lost.hl7").touch()
     os.mkfifo(folder / "pipe")
-    running = isopter(tmp_path, "import", folder)
-    output, errors = running.communicate(timeout=120)
-    assert (running.returncode, output) == (1, "4 new, 0 already stored, 1 held.\n")
+    done = imported(tmp_path, folder)
+    errors = done.stderr
+    assert (done.exit_code, done.stdout) == (1, "4 new, 0 already stored, 1 held.\n")
     assert "old.csv, line 3: column date" in errors and "notes.docx: not read" in errors
     assert "lost.hl7: the file holds no message" in errors
     db = Database.open(Settings(data_dir=tmp_path / "data"))
@@ -160,6 +160,14 @@ def test_a_table_does_not_silently_start_second_charts_beside_a_feeds(tmp_path):
     imported(tmp_path, tmp_path / "old.csv", "--authority", "hospital")
     (ids,) = charts.patient_ids(db := Database.open(Settings(data_dir=tmp_path / "data")))
     assert [len(chart.exams) for chart in charts.load(db, ids).values()] == [2]
+
+
+def test_an_import_that_lacks_the_gateways_settings_stores_nothing(tmp_path):
+    db = Database.open(Settings(data_dir=tmp_path / "data"))
+    note_settings(db, Settings(default_authority="HOSPITAL"))
+    (tmp_path / "old.csv").write_text(f"{HEADER}\n{A}")
+    assert "ISOPTER_DEFAULT_AUTHORITY" in str(imported(tmp_path, tmp_path / "old.csv").exception)
+    assert count(db) == 0
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, time
 import openpyxl
 import pytest
 from msgspec.structs import asdict, replace
+from typer.testing import CliRunner
 
 import isopter
 from gateway.facts import Status
@@ -16,12 +17,14 @@ from gateway.results import eye_id
 from gateway.settings import Settings
 from gateway.store import results
 from gateway.store.database import Database
+from isopter.cli import app
 from ml.clinical.exams import Eye, Strategy
 from tests.support import fhir_input
 from tests.support.dialects import DIALECTS, MAPPINGS
 from tests.support.gateway import Gateway
 from tests.support.opv import encoded, opv
 from tests.support.orus import PERSON, fields, orus
+from workers.assess import Assessor
 
 PATIENT = PatientId("HOSPITAL", "100234")
 SETTINGS = {
@@ -117,11 +120,11 @@ def test_the_same_exams_by_every_route_count_once(folder, expected):
 
 
 def test_the_gateway_gives_what_assess_gives(folder, expected, tmp_path):
-    with Gateway(tmp_path, **SETTINGS) as gateway:
+    with Gateway(tmp_path, "--no-worker", **SETTINGS) as gateway:
         gateway.send(*orus(PATIENT, EXAMS[::2]))
-        gateway.run("import", folder)
-        gateway.settle()
+        assert CliRunner().invoke(app, ["import", str(folder)], env=gateway.env).exit_code == 0
     db = Database.open(Settings(data_dir=tmp_path / "data"))
+    assert Assessor(db).run() == 1
     stored = results.current(db, [eye_id(PATIENT.id, eye) for eye in Eye])
     for eye in expected:
         result = stored[eye_id(PATIENT.id, eye.eye)].result

@@ -27,7 +27,7 @@ class Exams:
         self._references, self._patients, self._zone = references, patients, zone
         self.groups = Groups(references)
         self._results: dict[Resource, Result] = {}
-        self._reports: dict[Resource, Report | None] = {}
+        self._reports: dict[Resource, list[Report]] = {}
 
     def reports(self, resource: Resource) -> list[Report]:
         """Its own, and those of its members."""
@@ -38,15 +38,15 @@ class Exams:
                 if one in self.groups.missing and not withdrawn:
                     raise self.groups.missing[one]
                 if one not in self._reports:
-                    self._reports[one] = self._report(one)
+                    parts = self.result(one).halves or [one]
+                    self._reports[one] = [found for part in parts if (found := self._report(part, one))]
             except Unreadable as error:
                 fault = Fault.of(error)
                 if one is resource:
                     raise fault from None
                 if not withdrawn:
                     raise Fault(fault.code, f"{one.where}.{fault.where}".rstrip(".") + f": {fault}") from None
-            if report := self._reports.get(one):
-                reports.append(report)
+            reports += self._reports.get(one, [])
         if reports and not withdrawn and (results.listed(resource) or self.result(resource).label.study):
             self._check_sum(resource, [report for report in reports if report.status is not Status.WITHDRAWN])
         return reports
@@ -72,14 +72,15 @@ class Exams:
             self._results[resource] = results.read(resource, self._references, self._zone)
         return self._results[resource]
 
-    def _report(self, resource: Resource) -> Report | None:
+    def _report(self, resource: Resource, sent: Resource) -> Report | None:
+        """`resource` is the one that was sent, or one eye's half of it."""
         result, is_group = self.result(resource), bool(results.listed(resource))
         own, status = result.findings, result.status
         if status is None:
             return None
         study = result.label.study
         alone = bool(study and not is_group and own.eye and own.day and "subject" in resource.fields())
-        line = self.groups.ancestors(resource, outside=not alone)
+        line = self.groups.ancestors(sent, outside=not alone)
         patient, person = self._subject(resource, line)
         statuses = [self.result(group).status for group in line]
         if Status.WITHDRAWN in statuses:
@@ -107,6 +108,8 @@ class Exams:
             raise Fault("not-supported", cause, "code")
 
         key, exact = self._key(resource, patient, findings, whole)
+        if exact and resource is not sent:
+            key = f"{key}#{findings.eye}"
         written = max(filter(None, [one.written for one in (resource, *line)]), default=None)
         on_server = resource.name and resource.base.startswith("http")
         return Report(

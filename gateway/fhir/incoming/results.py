@@ -1,15 +1,17 @@
 """What one Observation or DiagnosticReport says by itself, before its report or its members are asked."""
 
 from contextlib import suppress
+from copy import copy
 from datetime import date, datetime
 from zoneinfo import ZoneInfo
 
+import msgspec
 from fhir.resources.R4B.codeableconcept import CodeableConcept
 from fhir.resources.R4B.device import Device
 from fhir.resources.R4B.diagnosticreport import DiagnosticReport
 from fhir.resources.R4B.observation import Observation
 from fhir.resources.R4B.reference import Reference
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from gateway import codes, words
 from gateway.codes import Code
@@ -40,6 +42,7 @@ class Result(Struct):
     findings: Findings
     issued: datetime | None
     both_eyes: bool = False  # a report or panel may cover both, and leave the eye to its members
+    halves: list[Resource] = []  # one for each eye, where its components' codes name both
 
 
 class _Link(Struct):
@@ -119,7 +122,11 @@ def _observed(
     for focus in model.focus or ():
         if focus.reference and (focus.reference[0] == "#" or "BodyStructure/" in focus.reference or not eyes):
             eyes |= eyes_of(references.resolve(resource, focus.reference, "focus"))
-    result.both_eyes = len(eyes) > 1
+    if len(eyes) != 1 and not model.hasMember:
+        result.halves = _halves(resource, fields)
+    result.both_eyes = len(eyes) > 1 or bool(result.halves)
+    if result.halves:
+        return
     if result.both_eyes and not model.hasMember:
         raise Fault("invalid", "the Observation names both eyes, and an exam is of one", "bodySite")
     findings.eye = next(iter(eyes)) if len(eyes) == 1 else None
@@ -133,6 +140,26 @@ def _observed(
     measurements.add_components(findings, measurements.components(fields))
     if _may_be_a_field(result):
         measurements.describe(findings, concept(model.method), in_words=True)
+
+
+def _halves(resource: Resource, fields: Fields) -> list[Resource]:
+    """LOINC's panels, such as that for the RNFL, hold both eyes, each under codes of its own."""
+    parts = measurements.components(fields)
+    labels = [measurements.label(part.get("code", b"null")) for part in parts]
+    sides = list(map(measurements.sides, labels))
+    if not all({eye} in sides for eye in Eye):
+        return []
+    for index, (label, named) in enumerate(zip(labels, sides, strict=True)):
+        if label.known and not named:
+            raise Fault(
+                "invalid", "both eyes are here, and this does not say which it is of", f"component[{index}]"
+            )
+    shared = {name: raw for name, raw in fields.items() if name not in ("bodySite", "focus")}
+    halves = [copy(resource) for _ in Eye]
+    for half, eye in zip(halves, Eye, strict=True):
+        own = [part for part, named in zip(parts, sides, strict=True) if named != {eye.fellow}]
+        half.raw = Raw(msgspec.json.encode(shared | {"component": own}))
+    return halves
 
 
 def _titled(result: Result) -> None:

@@ -6,6 +6,7 @@ from gateway.facts import Exclusion
 from gateway.fhir.incoming.envelope import unpack
 from gateway.store import messages, record, resources, tokens
 from tests.support.fhir_input import (
+    LOINC,
     SCT,
     behind,
     blood_pressure,
@@ -100,6 +101,29 @@ def test_of_two_posted_amendments_with_no_time_the_second_stands(site, mds):
     for md in mds:
         site.post(field(md, status="amended", **NAMED))
     assert site.exams() == [("OD", {"md": mds[1]})]
+
+
+@pytest.mark.parametrize(
+    ("study", "right", "left", "name"),
+    [
+        (coded(LOINC, "86291-2"), "86301-9", "86290-4", "rnfl_mean"),
+        ({"text": "Tonometry"}, "79892-6", "79893-4", "iop"),
+    ],
+)
+def test_components_whose_codes_name_both_eyes_are_an_exam_of_each(site, study, right, left, name):
+    def panel(*values, eye=None):
+        parts = [{"code": coded(LOINC, code), "valueQuantity": {"value": value}} for code, value in values]
+        return field(eye=eye, id="1", code=study, component=parts)
+
+    both = (left, 61), (right, 82)
+    assert site.put(panel(*both, eye="OD")).status_code == 422
+    assert site.put(panel(*both)).is_success
+    assert (site.exams(), site.chart().incomplete) == ([("OD", {name: 82}), ("OS", {name: 61})], False)
+    site.put(panel((right, 80)))
+    assert site.exams() == [("OD", {name: 80})]
+    site.http.delete("/fhir/Observation/1")
+    site.post(panel(*both))
+    assert site.exams() == [("OD", {name: 82}), ("OS", {name: 61})]
 
 
 def test_a_locally_coded_md_of_an_eye_is_held_and_not_skipped(site):
