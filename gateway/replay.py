@@ -2,19 +2,26 @@
 
 from collections.abc import Iterator
 from hashlib import sha256
+from importlib.metadata import version
 
 import msgspec
 from msgspec import Struct
 
+from gateway.dicom.settings import Dicom
+from gateway.facts import Unread
+from gateway.hl7.senders import Hl7Settings, load_mappings
 from gateway.messages import Reading, State
 from gateway.readers import Readers
+from gateway.settings import Settings
 from gateway.store import charts, messages, notes, record
 from gateway.store.database import Database
 from gateway.store.messages import Message, Selection
+from ml.errors import IsopterError
 
 # Each batch is one transaction that live ACKs may have to wait for.
 _BATCH = 200
 _BATCH_BYTES = 32 * 2**20
+_GATEWAYS_SETTINGS = "reading-settings"
 
 
 class Change(Struct):
@@ -46,19 +53,22 @@ class Step(Struct):
 
 
 class Replay:
-    """Iterate to run it. A replay of the same selection that was interrupted is taken up where it stopped."""
+    """Iterate to run it. One that was interrupted resumes, if it would still read messages the same way."""
 
     def __init__(
         self,
         db: Database,
-        readers: Readers,
+        settings: Settings,
         selection: Selection,
         dry_run: bool = False,
         restart: bool = False,
     ) -> None:
-        self._db, self._readers, self._selection, self._dry_run = db, readers, selection, dry_run
+        check_settings(db, settings)
+        self._db, self._readers, self._selection, self._dry_run = db, Readers(settings), selection, dry_run
         self._note = "replay:" + sha256(msgspec.json.encode(selection)).hexdigest()[:16]
-        self.resumes_after: int = 0 if dry_run or restart else notes.get(db, self._note) or 0
+        self._rules = _rules(settings)
+        rules, done = notes.get(db, self._note) or (None, 0)
+        self.resumes_after: int = done if rules == self._rules and not (dry_run or restart) else 0
         # Messages that arrive from now on were read by today's mappings already.
         self.total, self._last = messages.extent(db, selection, self.resumes_after)
 
@@ -68,7 +78,7 @@ class Replay:
             done = batch[-1].id
             step = self._replay(batch)
             if not self._dry_run:
-                notes.put(self._db, self._note, done)
+                notes.put(self._db, self._note, [self._rules, done])
             yield step
         if not self._dry_run:
             notes.remove(self._db, self._note)
@@ -92,9 +102,12 @@ class Replay:
             if message.id not in bodies:
                 continue
             reading = self._readers.read(message.format, bodies[message.id])
-            if message.state is State.DISMISSED and reading.state is State.HELD:
-                continue
             old, new = stored[message.id], {record.encode_fact(fact) for fact in reading.facts}
+            if message.state is State.DISMISSED and reading.state is State.HELD:
+                # It stays dismissed, unless the part that can be read now says something else.
+                marks = {record.encode_fact(fact) for fact in reading.facts if isinstance(fact, Unread)}
+                if old == new - marks:
+                    continue
             cause = record.outcome(reading)["cause"]
             if (old, message.state, message.cause) != (new, reading.state, cause):
                 readings[message.id] = reading
@@ -104,10 +117,43 @@ class Replay:
         return Step(len(batch), len(batch) - len(bodies), changes)
 
 
-def reassess(db: Database, patient: str | None = None, dry_run: bool = False) -> Iterator[int]:
-    """Queue one patient's eyes, or everyone's behind live work. Yields how many patients each step took."""
-    for ids in [messages.patient_ids(db, patient)] if patient else charts.patient_ids(db):
+def note_settings(db: Database, settings: Settings) -> None:
+    """As a gateway starts: which of the settings that steer the readers it has."""
+    notes.put(db, _GATEWAYS_SETTINGS, sorted(_reading_settings(settings)))
+
+
+def check_settings(db: Database, settings: Settings) -> None:
+    """A command in a shell that lacks the gateway's settings would lose exams, or misfile them."""
+    if missing := set(notes.get(db, _GATEWAYS_SETTINGS) or ()) - _reading_settings(settings).keys():
+        names = ", ".join(f"ISOPTER_{name.upper()}" for name in sorted(missing))
+        raise IsopterError(
+            f"The gateway reads messages with {names}, which this command lacks. "
+            "Give it the same settings, or first restart the gateway with these."
+        )
+
+
+def _reading_settings(settings: Settings) -> dict[str, object]:
+    """Those that are not at their defaults."""
+    shared = {"mappings_dir", "timezone", "authorities", "default_authority"}
+    sections = (settings, shared), (Hl7Settings(), {"hl7_processing_ids"}), (Dicom(), {"dicom_issuers"})
+    return {
+        name: value
+        for section, names in sections
+        for name, value in section.model_dump(include=names, exclude_defaults=True).items()
+    }
+
+
+def _rules(settings: Settings) -> str:
+    """A digest of all that decides how a message is read."""
+    mappings = [file.read_bytes() for file in load_mappings(settings.mappings_dir)]
+    rules = version("isopter"), _reading_settings(settings), Hl7Settings().hl7_senders, mappings
+    return sha256(msgspec.json.encode(rules, enc_hook=str, order="deterministic")).hexdigest()
+
+
+def reassess(db: Database, patient_ids: list[str] | None = None, dry_run: bool = False) -> Iterator[int]:
+    """Queue these patients' eyes, or everyone's behind live work. Yields how many patients each step took."""
+    for ids in charts.patient_ids(db) if patient_ids is None else [patient_ids]:
         if not dry_run:
             with db.write() as connection:
-                record.touch(connection, ids, backlog=patient is None)
+                record.touch(connection, ids, backlog=patient_ids is None)
         yield len(ids)

@@ -17,7 +17,7 @@ from gateway.store.database import Database, StoreUnavailable
 from gateway.store.schema import audit, patients
 
 _PAGE = 2000
-_ID = re.compile("p[0-9a-f]{20}")
+PATIENT_ID = re.compile("p[0-9a-f]{20}")
 _INSERT = audit.insert()
 
 
@@ -96,7 +96,7 @@ class Writer:
 
 def patient_ids(db: Database, number_or_id: str) -> tuple[str, ...]:
     """What to search for. Entries outlive an erasure, so the number need not be a stored patient's."""
-    if _ID.fullmatch(number_or_id):
+    if PATIENT_ID.fullmatch(number_or_id):
         return (number_or_id,)
     with db.read() as connection:
         authorities = connection.scalars(sa.select(patients.c.authority).distinct())

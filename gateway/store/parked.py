@@ -1,5 +1,6 @@
 """Work that keeps failing: held messages, eyes that cannot be assessed, and deliveries that are refused."""
 
+import re
 from collections.abc import Collection
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -10,8 +11,9 @@ from msgspec import Struct
 from gateway.messages import State
 from gateway.results import Destination, eye_id
 from gateway.store import record, results
+from gateway.store.audit import PATIENT_ID
 from gateway.store.database import Database
-from gateway.store.messages import Selection, conditions
+from gateway.store.messages import Selection, conditions, extent
 from gateway.store.queue import PARKED, PATIENTS, Lease
 from gateway.store.schema import eyes, facts, messages, outbox, patients
 from gateway.store.status import HELD
@@ -33,6 +35,7 @@ class Parked(Struct):
     patient_id: str | None = None
 
 
+_BATCH = 500  # messages in one transaction, which ACKs may have to wait for
 _DELIVERY = outbox.c.destination + ":" + outbox.c.eye_id
 _PARKED_DELIVERY = (outbox.c.revision > outbox.c.delivered) & (outbox.c.not_before == PARKED)
 
@@ -41,7 +44,7 @@ def listing(db: Database, work: Work, most: int = 200) -> list[Parked]:
     """Oldest first."""
     with db.read() as connection:
         if work is Work.MESSAGE:
-            waiting = sa.select(messages.c["id", "received", "sender", "control_id", "cause"]).where(HELD)
+            waiting = sa.select(*messages.c["id", "received", "sender", "control_id", "cause"]).where(HELD)
             return [
                 Parked(work, str(row.id), row.received, f"{row.sender} {row.control_id}".strip(), row.cause)
                 for row in connection.execute(waiting.order_by(messages.c.id).limit(most))
@@ -62,16 +65,23 @@ def listing(db: Database, work: Work, most: int = 200) -> list[Parked]:
 
 def held(ids: Collection[str] | None) -> Selection:
     """The held messages named, or all of them."""
-    return Selection(
-        state=State.HELD, ids=None if ids is None else tuple(int(i) for i in ids if i.isdecimal())
-    )
+    numbers = None if ids is None else tuple(int(i) for i in ids if re.fullmatch("[0-9]{1,18}", i))
+    return Selection(state=State.HELD, ids=numbers)
+
+
+def for_audit(work: Work, ids: Collection[str] | None, count: int) -> tuple[list[str], str]:
+    """An entry's patients and detail. Nothing else that was typed is kept: it may be a patient's number."""
+    detail = f"{count} of {'all' if ids is None else len(ids)}"
+    if work is Work.MESSAGE:
+        return [], " ".join([detail, *(f"message {number}" for number in held(ids).ids or ())])
+    return PATIENT_ID.findall(" ".join(ids or ())), detail
 
 
 def retry(db: Database, work: Work, ids: Collection[str] | None = None) -> int:
     """Queue eyes or deliveries again: those named, or all. A held message is retried by replaying it."""
-    table, chosen = (patients, _eyes(ids)) if work is Work.EYE else (outbox, _deliveries(ids))
-    with db.write() as connection:
-        return connection.execute(table.update().where(chosen).values(not_before=0, attempts=0)).rowcount
+    if work is Work.EYE:
+        return _unpark(db, patients.c.id, _eyes(ids))
+    return sum(_unpark(db, outbox.c.eye_id, chosen) for chosen in _deliveries(ids))
 
 
 def dismiss(db: Database, work: Work, ids: Collection[str] | None = None) -> int:
@@ -80,33 +90,42 @@ def dismiss(db: Database, work: Work, ids: Collection[str] | None = None) -> int
         return _dismiss_messages(db, ids)
     if work is Work.EYE:
         return _dismiss_eyes(db, ids)
+    return sum(_unpark(db, outbox.c.eye_id, one, delivered=outbox.c.revision) for one in _deliveries(ids))
+
+
+def _unpark(db: Database, key: sa.Column[str], chosen: sa.ColumnElement[bool], **columns: object) -> int:
     with db.write() as connection:
-        given_up = outbox.update().where(_deliveries(ids))
-        return connection.execute(
-            given_up.values(delivered=outbox.c.revision, not_before=0, attempts=0)
-        ).rowcount
+        # In the order that every writer locks them.
+        connection.execute(sa.select(key).where(chosen).order_by(key).with_for_update())
+        update = key.table.update().where(chosen).values(not_before=0, attempts=0, **columns)
+        return connection.execute(update).rowcount
 
 
 def _eyes(ids: Collection[str] | None) -> sa.ColumnElement[bool]:
     return PATIENTS.parked if ids is None else PATIENTS.parked & patients.c.id.in_(ids)
 
 
-def _deliveries(ids: Collection[str] | None) -> sa.ColumnElement[bool]:
-    return _PARKED_DELIVERY if ids is None else _PARKED_DELIVERY & _DELIVERY.in_(ids)
+def _deliveries(ids: Collection[str] | None) -> list[sa.ColumnElement[bool]]:
+    """A destination at a time, since no two writers agree on an order across them."""
+    chosen = _PARKED_DELIVERY if ids is None else _PARKED_DELIVERY & _DELIVERY.in_(ids)
+    return [chosen & (outbox.c.destination == destination.value) for destination in Destination]
 
 
 def _dismiss_messages(db: Database, ids: Collection[str] | None) -> int:
     """The body and the exams that were read stay. The patient's results are no longer marked incomplete."""
-    chosen = sa.and_(*conditions(held(ids)))
-    with db.write() as connection:
-        marks = facts.delete().where(facts.c.kind == "unread")
-        marks = marks.where(facts.c.message_id.in_(sa.select(messages.c.id).where(chosen)))
-        patient_ids = set(connection.scalars(marks.returning(facts.c.patient_id)))
-        count = connection.execute(
-            messages.update().where(chosen).values(state=State.DISMISSED.value)
-        ).rowcount
-        record.touch(connection, patient_ids)
-    return count
+    selection, count = held(ids), 0
+    # What is held from now on has not been seen by whoever dismisses these.
+    chosen = sa.select(messages.c.id).where(*conditions(selection), messages.c.id <= extent(db, selection)[1])
+    while True:
+        with db.write() as connection:
+            # Messages, then facts, then patients, as a replay locks them.
+            batch = list(connection.scalars(chosen.order_by(messages.c.id).limit(_BATCH).with_for_update()))
+            if not batch:
+                return count
+            dismissed = messages.update().where(messages.c.id.in_(batch))
+            count += connection.execute(dismissed.values(state=State.DISMISSED.value)).rowcount
+            marks = facts.delete().where(facts.c.kind == "unread", facts.c.message_id.in_(batch))
+            record.touch(connection, set(connection.scalars(marks.returning(facts.c.patient_id))))
 
 
 def _dismiss_eyes(db: Database, ids: Collection[str] | None) -> int:

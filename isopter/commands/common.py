@@ -19,11 +19,13 @@ DataDir = Annotated[
 
 def settings(**options: object) -> "Settings":
     """Options go by way of the environment, so that every section and child process sees them."""
+    from gateway import logs
     from gateway.settings import Settings
 
     os.environ.update(
         {f"ISOPTER_{name.upper()}": str(value) for name, value in options.items() if value is not None}
     )
+    logs.configure()
     return Settings()
 
 
@@ -43,7 +45,7 @@ def existing_database(data_dir: Path | None) -> "Database":
 def moment(text: str) -> datetime:
     try:
         return datetime.fromisoformat(text).astimezone()
-    except ValueError:
+    except (ValueError, OverflowError):
         raise typer.BadParameter("write it as 2024-03-12 or 2024-03-12T09:30") from None
 
 

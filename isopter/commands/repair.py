@@ -87,7 +87,9 @@ def replay(
     sender: Annotated[str | None, typer.Option(help="As the console and `isopter parked` name it.")] = None,
     patient: Annotated[str | None, typer.Option(help="A patient's number.")] = None,
     state: Annotated[MessageState | None, typer.Option(case_sensitive=False)] = None,
-    message: Annotated[list[int] | None, typer.Option(help="A message's id; may be repeated.")] = None,
+    message: Annotated[
+        list[int] | None, typer.Option(min=1, max=2**63 - 1, metavar="ID", help="A message; may be repeated.")
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")
     ] = False,
@@ -103,38 +105,42 @@ def replay(
     """Read stored messages again: all of them, or those chosen. Live messages go first meanwhile."""
     from gateway import replay as replays
     from gateway.messages import State
-    from gateway.readers import Readers
     from gateway.store import audit, messages, outbox
 
+    chosen = {"since": since, "until": until, "sender": sender, "state": state, "messages": message}
+    detail = ", ".join(f"{name} {value}" for name, value in chosen.items() if value)
+    if (reassess or resend) and detail:
+        raise IsopterError("--reassess and --resend work on eyes, not messages: only --patient narrows them.")
     db = existing_database(data_dir)
-    if patient and not messages.patient_ids(db, patient):
-        raise IsopterError(f"No patient has the number {patient}.")
-    if not dry_run:
-        chosen = {"since": since, "until": until, "sender": sender, "state": state, "messages": message}
-        detail = ", ".join(f"{name} {value}" for name, value in chosen.items() if value)
-        action = "reassess" if reassess else "resend" if resend else "replay"
-        audit.command(db, action, messages.patient_ids(db, patient) if patient else (), detail)
-    if reassess or resend:
-        if since or until or sender or state or message:
-            raise IsopterError(
-                "--reassess and --resend work on eyes, not messages: only --patient narrows them."
-            )
-        if reassess:
-            count = sum(replays.reassess(db, patient, dry_run))
-            typer.echo(f"{count:,} patients {'would be' if dry_run else 'are'} queued for assessment.")
-        if resend:
-            count = outbox.resend(db, messages.patient_ids(db, patient) if patient else None, dry_run)
-            typer.echo(f"{count:,} deliveries {'would be' if dry_run else 'are'} queued again.")
-        return
-    ids = tuple(message) if message else None
-    selection = messages.Selection(since, until, sender, patient, state and State(state), ids=ids)
-    _run(replays.Replay(db, Readers(settings()), selection, dry_run, restart), dry_run)
+    patient_ids = None if patient is None else messages.patient_ids(db, patient)
+    if patient_ids == []:
+        raise IsopterError(f"No patient has the number {patient!r}.")
+
+    def note(action: str) -> None:
+        audit.command(db, action + "-preview" * dry_run, patient_ids or (), detail)
+
+    queued = "would be queued" if dry_run else "are queued"
+    if reassess:
+        note("reassess")
+        typer.echo(f"{sum(replays.reassess(db, patient_ids, dry_run)):,} patients {queued} for assessment.")
+    if resend:
+        note("resend")
+        typer.echo(f"{outbox.resend(db, patient_ids, dry_run):,} deliveries {queued} again.")
+    if not (reassess or resend):
+        ids = tuple(message) if message else None
+        selection = messages.Selection(since, until, sender, patient, state and State(state), ids=ids)
+        run = replays.Replay(db, settings(), selection, dry_run, restart)
+        note("replay")
+        _run(run, dry_run)
 
 
 def _run(replay: "Replay", dry_run: bool) -> None:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
+    if not replay.total and not replay.resumes_after:
+        typer.echo("No stored message matches.")
+        return
     if replay.resumes_after:
         typer.echo(f"Resuming after message {replay.resumes_after}; --restart starts again.")
     outcomes: Counter[str] = Counter()
@@ -166,10 +172,15 @@ def _chosen(ids: list[str] | None, everything: bool) -> list[str] | None:
     return ids or None
 
 
+def _all_found(work: Work, ids: list[str] | None, count: int) -> None:
+    if ids and (missed := len(set(ids)) - count):
+        raise IsopterError(f"{missed} of those ids named nothing parked. See `isopter parked list {work}`.")
+
+
 @parked.command("list")
 def list_parked(
     work: Annotated[Work | None, typer.Argument(help="One kind of work.")] = None,
-    most: Annotated[int, typer.Option(help="How many of each kind.")] = 200,
+    most: Annotated[int, typer.Option(min=1, help="How many of each kind.")] = 200,
     data_dir: DataDir = None,
 ) -> None:
     """Show held messages, and parked eyes and deliveries, each with its cause."""
@@ -177,11 +188,14 @@ def list_parked(
     from gateway.store import parked as store
 
     db = existing_database(data_dir)
-    items = [item for kind in store.Work if work in (None, kind) for item in store.listing(db, kind, most)]
-    audit.command(db, "list parked", {item.patient_id for item in items if item.patient_id})
+    found = [store.listing(db, kind, most + 1) for kind in store.Work if work in (None, kind)]
+    items = [item for some in found for item in some[:most]]
+    audit.command(db, "view-parked", {item.patient_id for item in items if item.patient_id})
     for item in items:
         since = f"{item.since.astimezone():%Y-%m-%d %H:%M}"
         typer.echo(printable(f"{item.work} {item.id}  {since}  {item.about}  {item.cause}"))
+    if any(len(some) > most for some in found):
+        typer.echo(f"These are the oldest {most:,} of each kind. --most shows more.")
     if not items:
         typer.echo("Nothing is parked.")
 
@@ -190,16 +204,19 @@ def list_parked(
 def retry(work: Work, ids: Ids = None, everything: Everything = False, data_dir: DataDir = None) -> None:
     """Try parked work again. A message is read again under the present mappings."""
     from gateway import replay as replays
-    from gateway.readers import Readers
     from gateway.store import audit
     from gateway.store import parked as store
 
     db, chosen = existing_database(data_dir), _chosen(ids, everything)
-    audit.command(db, f"retry {work}", detail=" ".join(chosen or ["all"]))
-    if work is Work.MESSAGE:
-        _run(replays.Replay(db, Readers(settings()), store.held(chosen), restart=True), dry_run=False)
+    kind = store.Work(work)
+    run = replays.Replay(db, settings(), store.held(chosen), restart=True) if work is Work.MESSAGE else None
+    count = run.total if run else store.retry(db, kind, chosen)
+    audit.command(db, f"retry-{work}", *store.for_audit(kind, chosen, count))
+    if run:
+        _run(run, dry_run=False)
     else:
-        typer.echo(f"{store.retry(db, store.Work(work), chosen):,} queued again.")
+        typer.echo(f"{count:,} queued again.")
+    _all_found(work, chosen, count)
 
 
 @parked.command()
@@ -209,5 +226,7 @@ def dismiss(work: Work, ids: Ids = None, everything: Everything = False, data_di
     from gateway.store import parked as store
 
     db, chosen = existing_database(data_dir), _chosen(ids, everything)
-    audit.command(db, f"dismiss {work}", detail=" ".join(chosen or ["all"]))
-    typer.echo(f"{store.dismiss(db, store.Work(work), chosen):,} dismissed.")
+    count = store.dismiss(db, kind := store.Work(work), chosen)
+    audit.command(db, f"dismiss-{work}", *store.for_audit(kind, chosen, count))
+    typer.echo(f"{count:,} dismissed.")
+    _all_found(work, chosen, count)

@@ -1,12 +1,17 @@
+import os
 import subprocess
+from unittest import mock
 
 import pytest
 from fastapi.testclient import TestClient
+from typer.testing import CliRunner
 
 from gateway.settings import Settings
 from gateway.store.database import Database
 from gateway.web.app import create_app
 from gateway.web.context import Gateway
+from isopter import cli
+from ml.errors import IsopterError
 from tests.support.gateway import ISOPTER, environment
 
 
@@ -41,9 +46,14 @@ def isopter(settings):
     """Runs a command on the test's data folder. Keywords are settings."""
 
     def run(*arguments, answer="", **variables):
-        env = environment(**{"data_dir": settings.data_dir} | variables)
-        return subprocess.run(
-            [ISOPTER, *map(str, arguments)], env=env, input=answer, capture_output=True, text=True
-        )
+        env, words = environment(**{"data_dir": settings.data_dir} | variables), [*map(str, arguments)]
+        if words[0] == "serve":  # it takes over its process; the rest are spared a second of imports
+            return subprocess.run([ISOPTER, *words], env=env, capture_output=True, text=True)
+        with mock.patch.dict(os.environ, env, clear=True):
+            done = CliRunner().invoke(cli.app, words, answer)
+        if not isinstance(done.exception, IsopterError | SystemExit | None):
+            raise done.exception
+        complaint = str(done.exception) if isinstance(done.exception, IsopterError) else ""
+        return subprocess.CompletedProcess(words, done.exit_code, done.stdout, done.stderr + complaint)
 
     return run

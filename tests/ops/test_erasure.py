@@ -85,7 +85,7 @@ def test_nothing_of_the_patient_is_left_and_nothing_brings_them_back(db, setting
     if db.is_sqlite:
         stored = b"".join(path.read_bytes() for path in settings.data_dir.iterdir())
         assert b"Forgettable" not in stored and GONE.number.encode() not in stored
-    list(Replay(db, Readers(Settings()), Selection()))
+    list(Replay(db, Settings(), Selection()))
     receive(db, *sent)
     assess(db)
     assert traces(db) == set()

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Form, Query, Request, Response
 from pydantic import Field
 
 from gateway import quality
-from gateway.store import audit, messages, parked, status, traffic, worklist
+from gateway.store import audit, parked, status, traffic, worklist
 from gateway.store.database import Database
 from gateway.store.parked import Work
 from gateway.web.console import replies
@@ -43,7 +43,7 @@ class Audited(Period):
     patient: str | None = None
 
     def filter(self, db: Database) -> audit.Filter:
-        patients = tuple(messages.patient_ids(db, self.patient)) if self.patient else None
+        patients = audit.patient_ids(db, self.patient) if self.patient else None
         since, until = self.moments()
         return audit.Filter(actor=self.actor, action=self.action, patients=patients, since=since, until=until)
 
@@ -82,7 +82,7 @@ def parked_work(request: Request, gateway: Context, caller: Admin) -> Response:
 @router.post("/parked/retry")
 def retry(gateway: Context, caller: Admin, form: Annotated[Chosen, Form()]) -> Response:
     count = 0 if form.work is Work.MESSAGE else parked.retry(gateway.db, form.work, form.ids)
-    caller.audit("retry", detail=f"{count} of kind {form.work}")
+    caller.audit(f"retry-{form.work}", *parked.for_audit(form.work, form.ids, count))
     gateway.wake()
     return replies.redirect("/console/parked")
 
@@ -90,7 +90,7 @@ def retry(gateway: Context, caller: Admin, form: Annotated[Chosen, Form()]) -> R
 @router.post("/parked/dismiss")
 def dismiss(gateway: Context, caller: Admin, form: Annotated[Chosen, Form()]) -> Response:
     count = parked.dismiss(gateway.db, form.work, form.ids or [])
-    caller.audit("dismiss", detail=f"{count} of kind {form.work}")
+    caller.audit(f"dismiss-{form.work}", *parked.for_audit(form.work, form.ids or [], count))
     gateway.wake()
     return replies.redirect("/console/parked")
 
