@@ -100,6 +100,7 @@ class Review(Decision, frozen=True, kw_only=True):
     agrees: bool
     flags: frozenset[FlagCode]  # the picture that was reviewed; a new flag opens the review again
     md: float | None = None
+    covers: date | None = None  # the day of the newest exam in it
 
 
 class Unmerge(Decision, frozen=True, kw_only=True):

@@ -152,7 +152,10 @@ def find(db: Database, query: Query, most: int | None = None, skip: int = 0) -> 
 
 def rows(db: Database, eye_ids: Sequence[str]) -> list[Row]:
     with db.read() as connection:
-        found = {row.id: Row._make(row) for row in connection.execute(_ROWS.where(eyes.c.id.in_(eye_ids)))}
+        found = {
+            row.id: Row._make(row)
+            for row in connection.execute(_ROWS.where(eyes.c.id.in_(eye_ids), ~eyes.c.withdrawn))
+        }
     return [found[eye] for eye in eye_ids if eye in found]
 
 

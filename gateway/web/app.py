@@ -1,5 +1,6 @@
 """The HTTP application: health, status, FHIR and the console."""
 
+import sys
 from typing import Annotated
 
 import msgspec
@@ -18,6 +19,9 @@ from gateway.web.console import errors
 from gateway.web.context import Context, Gateway
 
 router = APIRouter()
+
+# Forms and CDS Hooks calls are read before their caller is known.
+LARGEST_BODY = 2**20
 
 
 @router.get("/healthz")
@@ -55,13 +59,14 @@ async def _failed(request: Request, error: Exception) -> Response:
 
 
 def create_app(gateway: Gateway) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(openapi_url=None, max_body_size=LARGEST_BODY)
     app.state.gateway = gateway
     for kind in HTTPException, StoreUnavailable, Exception:
         app.add_exception_handler(kind, _failed)
     app.include_router(router)
     app.include_router(monitoring.router)
-    app.include_router(incoming.router)
+    # These know their caller first, and refuse a message over ISOPTER_MAX_MESSAGE_BYTES in FHIR's own way.
+    app.include_router(incoming.router, max_body_size=sys.maxsize)
     app.include_router(api.router)
     console.install(app)
     return app

@@ -46,10 +46,8 @@ def browser(chromium, clinic):
             "request", lambda r: r.url.startswith((clinic.gateway.url, "data:")) or complaints.append(r.url)
         )
         if role:
-            page.goto("/sign-in")
-            page.get_by_label("Token").fill(clinic.tokens[role])
-            page.get_by_role("button", name="Sign in").click()
-            page.wait_for_url("/")
+            page.request.post("/sign-in", form={"token": clinic.tokens[role]}, max_redirects=0)
+            page.goto("/")
         return page
 
     open_page.complaints = complaints

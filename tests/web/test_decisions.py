@@ -119,6 +119,20 @@ def test_a_review_covers_only_the_result_that_was_on_the_screen(clinic):
     assert "The picture has changed" in client.get(patient.url).text
 
 
+def test_a_later_result_is_not_said_to_have_been_reviewed(clinic):
+    *early, last = falling(-1.5, tests=10)
+    patient, client = clinic.admit(early), clinic.signed_in("review")
+
+    def verifiers():
+        agents = clinic.gateway.http.get(f"/fhir/Provenance/{patient.id}-od-provenance").json()["agent"]
+        return [agent["who"]["display"] for agent in agents[1:]]
+
+    review(client, patient)
+    assert (patient.result().task, verifiers()) == (TaskState.REVIEWED, ["sample-review"])
+    patient.send([last])
+    assert (patient.result().task, verifiers()) == (TaskState.REVIEWED, [])
+
+
 def test_a_form_that_makes_no_sense_is_refused_and_decides_nothing(clinic):
     patient, client = clinic.admit(falling()), clinic.signed_in("admin")
     exam = patient.chart.exams[0].observation_id

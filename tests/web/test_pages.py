@@ -1,22 +1,28 @@
 """What the pages say when things are empty, odd, late or wrong."""
 
+import json
 import re
 from datetime import date, timedelta
 
 import pytest
 from msgspec.structs import replace
 
+from gateway.files import Files
 from gateway.hl7.writer import oru
 from gateway.identity import PatientId
-from gateway.store import parked, worklist
+from gateway.settings import Settings
+from gateway.store import parked, record, worklist
 from gateway.store.queue import PATIENTS
 from gateway.web.console.report import report
 from ml.clinical.exams import Exam, Eye, Strategy
 from ml.clinical.grids import GRIDS, Pattern
 from ml.results import Flag, FlagCode
 from ml.simulate.patients import Story
+from tests.support import fhir_input
 from tests.support.console import Clinic, falling
 from tests.support.gateway import Gateway
+from tests.support.opv import encoded, opv
+from tests.support.orus import fields, new_patient
 
 
 def series(pattern, layer="sensitivity", level=25.0, **others):
@@ -93,7 +99,7 @@ def test_a_result_behind_its_exams_says_so_wherever_it_is_shown(tmp_path):
         gateway.send(*(oru(exam, who) for exam in early))
         assert "no result yet" in get("/?q=1") and "Not assessed yet" in get(url)
         Assessor(clinic.db).run()
-        shown = "/", url, f"{url}/report"
+        shown = "/", url, f"{url}/report", "/console/messages/1"
         assert not any("out of date" in get(page).lower() for page in shown)
         gateway.send(oru(last, who))
         assert all("out of date" in get(page).lower() for page in shown)
@@ -104,6 +110,46 @@ def test_a_result_behind_its_exams_says_so_wherever_it_is_shown(tmp_path):
         assert "could not be assessed" in get(url) and "OD: a fault" in get("/console/parked")
         clinic.signed_in("admin").act("/console/parked/retry", work="eye", id=who.id)
         assert worklist.lag(clinic.db, [who.id]) is worklist.Lag.WAITING
+
+        # A dismissal withdraws the result.
+        lease = PATIENTS.claim(clinic.db, 1)
+        with clinic.db.write() as connection:
+            PATIENTS.fail(connection, lease, {who.id: "OD: a fault"}, park=True)
+        assert all("Likely worsening" in get(page) for page in shown[1:]) and url in get("/")
+        parked.dismiss(clinic.db, parked.Work.EYE)
+        assert not any("Likely worsening" in get(page) for page in shown[2:]) and url not in get("/")
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_a_message_in_any_format_is_shown_beside_what_was_read(clinic, tmp_path, held):
+    number, (exam,) = new_patient().number, fields(1, Eye.OS)
+    side = "B" if held else "L"
+    dicom = opv(exam, number, PatientName="<b>Sample", MeasurementLaterality=side)
+    (tmp_path / "field.dcm").write_bytes(encoded(dicom))
+    (tmp_path / "table.csv").write_text(
+        f"patient_id,eye,date,age,md,device\n{number},{side},2024-03-12,70,-4.5,<b>\n"
+    )
+    resource = fhir_input.field(
+        "<b>" if held else -4.5, "OS", subject=fhir_input.mrn(number), note=[{"text": "<b>Sample"}]
+    )
+    (tmp_path / "field.json").write_text(json.dumps(resource))
+    files = Files(Settings(), fail=lambda cause: None)
+    found = list(files.find([tmp_path]))
+    assert len(found) == 3
+    for file in found:
+        (arrival,) = files.arrivals(*file)
+        (receipt,) = record.commit(clinic.db, [arrival])
+        clinic.gateway.settle()
+        url = f"/console/messages/{receipt.message_id}"
+        page = clinic.gateway.http.get(url).raise_for_status().text
+        sent, read = page.split("As it arrived")[1].split("What was read")
+        assert number in sent and "&lt;b&gt;" in sent and "<b>" not in sent, file
+        assert ("notice cause bad" in page, "Its results" in read, 'class="eye os"' in read) == (
+            held,
+            not held,
+            not held,
+        )
+        assert number.encode() in clinic.gateway.http.get(f"{url}/body").content
 
 
 def test_dismissing_takes_only_the_message_that_was_named(clinic):

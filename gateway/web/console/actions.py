@@ -103,17 +103,20 @@ def review(
     chart = _chart(gateway, patient_id)
     # The version that was on the screen: a flag that came while the page stood open has not been reviewed.
     versions = results.history(gateway.db, eye_id(chart.id, form.eye))
-    seen = next((version.result.assessment for version in versions if version.number == form.version), None)
+    seen = next((version.result for version in versions if version.number == form.version), None)
     if seen is None:
         raise HTTPException(409, "There is no such result. Open the patient's page again.")
+    found = seen.assessment
+    days = [entry.exam.day for entry in chart.exams if entry.observation_id in seen.basis]
     decision = Review(
         patient=chart.patient,
         by=caller.name,
         note=form.note,
         eye=form.eye,
         agrees=form.agrees,
-        flags=flags_for_review(seen),
-        md=seen.md.estimate if seen.md else None,
+        flags=flags_for_review(found),
+        md=found.md.estimate if found.md else None,
+        covers=max([found.last_test, *days]),
     )
     return _decide(gateway, caller, chart, decision)
 

@@ -1,5 +1,8 @@
 """Adds the console to the gateway's application."""
 
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Literal
 
 from fastapi import APIRouter, FastAPI, Response
@@ -8,7 +11,16 @@ from fastapi.exceptions import RequestValidationError
 from gateway.web.console import actions, cds, errors, messages, monitoring, pages, patient, signin, worklist
 from gateway.web.console.headers import SecurityHeaders
 
-_static = APIRouter()
+
+@asynccontextmanager
+async def _preparing(_: FastAPI) -> AsyncIterator[None]:
+    # Beside the listeners, which need not wait for it.
+    prepared = asyncio.create_task(asyncio.to_thread(pages.prepare))
+    yield
+    await prepared
+
+
+_static = APIRouter(lifespan=_preparing)
 _TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 

@@ -32,7 +32,6 @@ _LONGEST_SUMMARY = 139
 class Identifier(BaseModel):
     system: str | None = None
     value: str | None = None
-    use: str | None = None
 
 
 class Patient(BaseModel):
@@ -110,7 +109,7 @@ def _card(now: patient.Standing, version: Version, base: str) -> dict[str, Any]:
     if rate := wording.rate(found):
         lately = "lately " * (rate is not found.md_rate)
         summary += f", MD {lately}{wording.signed(rate.estimate)} dB a year ({wording.span(rate)})"
-    reviewed = "reviewed" if version.result.task is TaskState.REVIEWED else "not reviewed"
+    reviewed = "reviewed" if version.result.was_reviewed else "not reviewed"
     tested = f"Patient {now.chart.patient.number}, last tested {wording.day(found.last_test)}."
     paragraphs = [
         "**A newer exam or decision is not yet in this result.**" * bool(now.lag),

@@ -13,7 +13,7 @@ from gateway.web.console.headers import DEFAULTS
 
 
 def is_page(request: Request) -> bool:
-    return request.url.path.split("/")[1] in ("", "console", "sign-in", "sign-out")
+    return request.url.path.removeprefix("/").partition("/")[0] in ("", "console", "sign-in", "sign-out")
 
 
 def page(request: Request, error: HTTPException) -> Response:

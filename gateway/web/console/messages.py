@@ -8,15 +8,13 @@ from msgspec.structs import replace
 
 from gateway.facts import Fact, Merge, Report, Unread
 from gateway.messages import Format, State
-from gateway.readers import Readers
 from gateway.replay import Change, Replay
-from gateway.results import eye_id
-from gateway.store import charts, messages, results, traffic
+from gateway.store import charts, messages, traffic
 from gateway.store.database import Database
 from gateway.store.messages import Message, Selection
 from gateway.versions import about
 from gateway.web.access import Caller, Scope
-from gateway.web.console import raw, replies
+from gateway.web.console import patient, raw, replies
 from gateway.web.console.monitoring import Id, Period
 from gateway.web.console.replies import Admin, Reader
 from gateway.web.context import Context
@@ -47,7 +45,7 @@ class Replaying(Wanted):
 def search(request: Request, gateway: Context, caller: Admin, wanted: Annotated[Wanted, Query()]) -> Response:
     found = traffic.newest(gateway.db, wanted.selection(), _PAGE + 1, wanted.before)
     about = traffic.patients_of(gateway.db, [message.id for message in found[:_PAGE]])
-    caller.audit("search-messages", [patient for named in about.values() for patient in named])
+    caller.audit("search-messages", [one for named in about.values() for one in named])
     paging = {"about": about, "found": found[:_PAGE], "more": len(found) > _PAGE}
     return replies.page(request, caller, "messages.html", 200, wanted=wanted, states=list(State), **paging)
 
@@ -55,8 +53,7 @@ def search(request: Request, gateway: Context, caller: Admin, wanted: Annotated[
 @router.post("/replay")
 def replay(request: Request, gateway: Context, caller: Admin, form: Annotated[Replaying, Form()]) -> Response:
     selection = replace(form.selection(), ids=None if form.id is None else (form.id,))
-    # New readers, so that a mapping that was fixed since the start is the one used.
-    run = Replay(gateway.db, Readers(gateway.settings), selection, form.dry_run, restart=True)
+    run = Replay(gateway.db, gateway.settings, selection, form.dry_run, restart=True)
     if run.total > MOST_REPLAYED:
         text = f"{run.total:,} messages match. Choose at most {MOST_REPLAYED:,}, or use `isopter replay`."
         raise HTTPException(400, text)
@@ -93,7 +90,8 @@ def show(request: Request, gateway: Context, caller: Reader, number: Id, explain
     shown = facts[:_PAGE]
     loaded = charts.load(db, {fact.patient.id for fact in shown})
     exams = [(chart, entry) for chart in loaded.values() for entry in chart.exams if number in entry.messages]
-    eyes = {eye_id(chart.id, entry.exam.eye): chart for chart, entry in exams}
+    tested = {(chart.id, entry.exam.eye) for chart, entry in exams}
+    standings = [patient.standing(db, loaded[name]) for name in sorted({name for name, _ in tested})]
     body = messages.bodies(db, [number]).get(number)
     return replies.page(
         request,
@@ -109,7 +107,12 @@ def show(request: Request, gateway: Context, caller: Reader, number: Id, explain
         unshown=len(facts) - len(shown),
         about=about,
         exams=exams,
-        results=[(eyes[name], version) for name, version in results.current(db, eyes.keys()).items()],
+        results=[
+            (now, version)
+            for now in standings
+            for eye, version in now.versions.items()
+            if (now.chart.id, eye) in tested
+        ],
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
 from functools import cache
 from hashlib import sha256
+from importlib import import_module
 from importlib.resources import files
 from typing import Any
 
@@ -62,6 +63,13 @@ def _templates() -> jinja2.Environment:
     environment.globals |= {"asset_url": asset_url, "today": date.today, "zip": zip}
     environment.globals |= {"Pattern": Pattern, "MEASURES": MEASURES, "NEEDS_REVIEW": NEEDS_REVIEW}
     return environment
+
+
+def prepare() -> None:
+    """Do now what would make the first patient's page take most of a second."""
+    for name in _templates().list_templates():
+        _templates().get_template(name)
+    import_module("scipy.special")
 
 
 def render(template: str, **values: Any) -> str:

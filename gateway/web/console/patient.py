@@ -60,10 +60,15 @@ def standing(db: Database, chart: Chart) -> Standing:
     # Asked first: if the worker finishes in between, a current result looks behind, never the reverse.
     lag = worklist.lag(db, identifiers(chart))
     stored = results.current(db, [eye_id(chart.id, eye) for eye in Eye]).values()
-    versions = {v.result.assessment.eye: v for v in stored if not v.result.withdrawn}
-    for eye, version in versions.items():
-        if version.result.basis != [entry.observation_id for entry in chart.exams if entry.exam.eye is eye]:
+    versions = {}
+    for version in (version for version in stored if not version.result.withdrawn):
+        eye = version.result.assessment.eye
+        basis = [entry.observation_id for entry in chart.exams if entry.exam.eye is eye]
+        if version.result.basis != basis:
             lag = lag or worklist.Lag.WAITING
+        # With no exam left, the result is about to be withdrawn, and may have been someone else's.
+        if basis:
+            versions[eye] = version
     return Standing(chart, versions, lag)
 
 

@@ -26,7 +26,10 @@ _VIEWS = {
     View.REVIEW: ("To review", "Flagged eyes that nobody has reviewed since the picture last changed."),
     View.OVERDUE: ("Overdue", "Eyes whose next field is past its suggested date."),
     View.TEN_TWO: ("Need a 10-2", "Eyes that may have central loss, and no recent 10-2."),
-    View.REVIEWED: ("Reviewed", "An eye returns for review if it gets a new flag, or loses another 2 dB."),
+    View.REVIEWED: (
+        "Reviewed",
+        "An eye returns for review if a flag is new or comes back, or it loses another 2 dB.",
+    ),
     View.FOLLOWED: ("Followed", "Every eye tested in the last two years."),
     View.APART: ("Not followed", "Patients who have died, and eyes last tested over two years ago."),
     View.EVERYONE: ("All", "Every eye that has a result."),
@@ -71,8 +74,9 @@ def show(request: Request, gateway: Context, caller: Reader, wanted: Annotated[W
     loaded, versions = charts.load(db, set(chosen.values())), results.current(db, chosen.keys())
     listed = []
     for row in worklist.rows(db, list(chosen)):
-        # An erasure may have come between these reads.
-        if (chart := loaded.get(row.patient_id)) and (version := versions.get(row.id)):
+        # An erasure or a withdrawal may have come between these reads.
+        chart, version = loaded.get(row.patient_id), versions.get(row.id)
+        if chart and version and not version.result.withdrawn:
             history, found = chart.history(Eye(row.eye)), version.result.assessment
             listed.append((row, chart, found, history and EyeView(chart, history, found)))
     awaited = worklist.awaited(db, wanted.q) if wanted.q else []
