@@ -1,5 +1,6 @@
 """Logging, as JSON lines on stderr. No patient data may reach it, even from an exception or a library."""
 
+import linecache
 import logging
 import sys
 import threading
@@ -44,6 +45,7 @@ def log_crashes() -> None:
         log.critical("crashed", exc_info=error)
 
     sys.excepthook = crashed
+    sys.unraisablehook = lambda failure: log.error("cleanup_failed", exc_info=failure.exc_value)
 
 
 class _Stderr:
@@ -61,11 +63,14 @@ class _Stderr:
 
 class _Libraries(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Only the template's first line: its arguments may be URLs or values.
-        template = str(record.msg).partition("\n")[0] if record.name != "py.warnings" else "warning"
+        # Only words that stand in the library's own source: arguments, and messages that were put together
+        # beforehand, may hold URLs or values.
+        template = record.msg.partition("\n")[0] if isinstance(record.msg, str) else ""
+        literal = any(template in line for line in linecache.getlines(record.pathname))
         error = record.exc_info[1] if record.exc_info else None
         level = min(record.levelno // 10 * 10, logging.CRITICAL)
-        log.log(level, "library", logger=record.name, text=template, exc_info=error)
+        text, line = template if literal else "", f"{record.module}:{record.lineno}"
+        log.log(level, "library", logger=record.name, text=text, line=line, exc_info=error)
 
 
 def _without_exception_text(_: Any, __: str, event: EventDict) -> EventDict:

@@ -81,7 +81,7 @@ class Client:
 
             self._auth = BackendServices(settings, self._base)
         elif settings.fhir_token:
-            self._http.headers["Authorization"] = f"Bearer {settings.fhir_token.get_secret_value()}"
+            self._http.headers["Authorization"] = f"Bearer {settings.fhir_token.get_secret_value().strip()}"
 
     def close(self) -> None:
         self._http.close()
@@ -106,7 +106,9 @@ class Client:
                 auth=self._auth,
             )
         except httpx.RequestError as error:
-            raise Unavailable(f"cannot reach the FHIR server ({type(error).__name__}: {error})") from None
+            # This is logged, and a protocol error quotes the bytes at fault: a token, or a patient's data.
+            cause = type(error).__name__ + (f": {error}" if isinstance(error, httpx.NetworkError) else "")
+            raise Unavailable(f"cannot reach the FHIR server ({cause})") from None
         return _answer(reply)
 
     def read(self, reference: str) -> Json:

@@ -43,10 +43,10 @@ def refusal(status, text="no", **headers):
 class Relay:
     """`rule(call)` gives an httpx.Response, HANG_UP, or None to pass the call on."""
 
-    def __init__(self, upstream=None):
+    def __init__(self, upstream=None, tls=None):
         self.calls, self.rule = [], lambda call: None
         self._upstream = upstream and upstream.removesuffix("/fhir")
-        self._http = httpx.Client(timeout=120)
+        self._http = httpx.Client(timeout=120, verify=False)  # plain HTTP: no need to load authorities
         relay = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -69,7 +69,9 @@ class Relay:
                 pass
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self._server.server_port}/fhir"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}/fhir"
 
     def forward(self, call):
         headers = {name: value for name, value in call.headers.items() if name != "content-length"}

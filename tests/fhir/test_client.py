@@ -9,8 +9,10 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from gateway.fhir.client import Client, ServerSettings, Unavailable
+from gateway.security import Security
 from ml.errors import IsopterError
 from tests.fhir.relay import HANG_UP, Relay, refusal
+from tests.ops.certificates import Certificate
 
 EMPTY = {"resourceType": "Bundle"}
 
@@ -116,6 +118,36 @@ def test_retry_after_is_seconds_or_a_date(server, header, seconds):
     with pytest.raises(Unavailable) as raised:
         Client(ServerSettings(fhir_url=server.url)).read("Patient/1")
     assert raised.value.retry_after == pytest.approx(seconds, abs=10)
+
+
+def test_over_https_each_side_must_know_the_other(tmp_path):
+    authority, other = Certificate(tmp_path, "authority"), Certificate(tmp_path, "other")
+    own, isopter = (Certificate(tmp_path, name, authority) for name in ("server", "isopter"))
+    with Relay(tls=Security(tls_cert=own.path, tls_client_ca=authority.path).context()) as server:
+        server.rule = lambda call: httpx.Response(200, json=EMPTY)
+        good = {
+            "fhir_url": server.url,
+            "fhir_ca_file": authority.path,
+            "fhir_client_certificate": isopter.path,
+        }
+        for wrong, cause in [
+            ({"fhir_ca_file": other.path}, "CERTIFICATE_VERIFY_FAILED"),
+            ({"fhir_url": server.url.replace("127.0.0.1", "localhost")}, "CERTIFICATE_VERIFY_FAILED"),
+            ({"fhir_client_certificate": None}, "cannot reach"),
+        ]:
+            with pytest.raises(Unavailable, match=cause):
+                Client(ServerSettings(**good | wrong, fhir_token="secret")).read("Patient/1")
+        assert not server.calls
+        assert Client(ServerSettings(**good)).read("Patient/1") == EMPTY
+
+
+def test_a_token_read_from_a_file_works_and_a_malformed_one_is_never_quoted(server):
+    server.rule = lambda call: httpx.Response(200, json=EMPTY)
+    Client(ServerSettings(fhir_url=server.url, fhir_token="secret\n")).read("Patient/1")
+    assert server.calls[0].headers["authorization"] == "Bearer secret"
+    with pytest.raises(Unavailable) as raised:
+        Client(ServerSettings(fhir_url=server.url, fhir_token="secret\nmore")).read("Patient/1")
+    assert "secret" not in str(raised.value)
 
 
 def test_half_of_the_smart_settings_is_refused():
