@@ -1,5 +1,8 @@
 """A Celery worker. It runs on threads, since CUDA does not survive a fork: start more workers to scale."""
 
+import signal
+import sys
+
 from celery import signals
 
 from gateway.settings import Settings
@@ -18,6 +21,8 @@ def run(settings: Settings) -> None:
     app = celery_app(settings.broker_url.get_secret_value())
     # Any receiver of this signal stops Celery from replacing the logging set-up.
     signals.setup_logging.connect(lambda **_: None, weak=False)
+    # The jobs start before Celery sets its own handler, and a batch in hand must be finished even then.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with Worker(settings) as worker:
         if worker.deliveries:
             worker.assess.after_step = Waker(app, JobName.DELIVER)

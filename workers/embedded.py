@@ -50,19 +50,24 @@ class Supervisor:
         pause = 0.1
         while self._open:
             start = time.monotonic()
-            # -P keeps the working folder, which may hold anything, off the import path.
-            child = await asyncio.create_subprocess_exec(
-                sys.executable, "-P", "-m", __name__, stdin=self._read
-            )
             try:
-                code = await child.wait()
-            except asyncio.CancelledError:
-                child.kill()
-                raise
+                code = await self._run_child()
+            except OSError:  # no memory or files to spare just now
+                log.exception("worker_cannot_start")
+                code = None
             if self._open:
                 log.error("worker_exited", code=code)
                 pause = 0.1 if time.monotonic() - start > 60 else min(pause * 2, _LONGEST_PAUSE_SECONDS)
                 await asyncio.sleep(pause)
+
+    async def _run_child(self) -> int:
+        # -P keeps the working folder, which may hold anything, off the import path.
+        child = await asyncio.create_subprocess_exec(sys.executable, "-P", "-m", __name__, stdin=self._read)
+        try:
+            return await child.wait()
+        except asyncio.CancelledError:
+            child.kill()
+            raise
 
 
 def main() -> None:

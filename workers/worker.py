@@ -1,5 +1,6 @@
 """The jobs that every worker runs, under Celery or in the gateway's child process."""
 
+import contextlib
 import gc
 import os
 import socket
@@ -7,11 +8,12 @@ from typing import Self
 
 import structlog
 import torch
+from pydantic import PositiveInt
 
 from gateway import quality
 from gateway.settings import Section, Settings
 from gateway.store import retention, status
-from gateway.store.database import Database
+from gateway.store.database import Database, StoreUnavailable
 from workers.assess import Assessor
 from workers.deliver import Deliverer
 from workers.follow import Follower
@@ -22,7 +24,7 @@ log = structlog.get_logger()
 
 class WorkerSettings(Section):
     # The networks are small, so more workers gain more than more threads in one.
-    worker_threads: int = 1
+    worker_threads: PositiveInt = 1
 
 
 class Worker:
@@ -32,7 +34,7 @@ class Worker:
         self._db = Database.open(settings)
         deliverer = Deliverer(self._db, settings)
         self._assessor = Assessor(self._db, deliverer.destinations)
-        self.assess = Job("assess", self._assessor.run, poll_seconds=0.5)
+        self.assess = Job("assess", self._assess, poll_seconds=0.5)
         # A job each, so that a destination that hangs does not hold up the other.
         self.deliveries = [Job(f"deliver {route.destination}", route.run, 1) for route in deliverer.routes]
         self.assess.after_step = self._wake_deliveries
@@ -61,12 +63,20 @@ class Worker:
         self.stop()
         for job in self._jobs:
             job.join()
-        status.sign_off(self._db, self._name)
+        with contextlib.suppress(StoreUnavailable):  # its heartbeat lapses soon enough
+            status.sign_off(self._db, self._name)
         log.info("worker_stopped", worker=self._name)
 
     def stop(self) -> None:
         for job in self._jobs:
             job.stop()
+
+    def _assess(self) -> int:
+        patients = self._assessor.run()
+        if not patients:
+            # Only this job loads bundles, so no batch can be assessed by the old one while the new one loads.
+            self._assessor.follow_active_bundle()
+        return patients
 
     def _wake_deliveries(self) -> None:
         for job in self.deliveries:
@@ -82,7 +92,6 @@ class Worker:
         return 0
 
     def _beat(self) -> int:
-        self._assessor.follow_active_bundle()
         bundle = self._assessor.bundle
         status.beat(self._db, self._name, str(bundle.device), bundle.version)
         return 0

@@ -1,0 +1,60 @@
+"""Workers that run while things change around them."""
+
+import asyncio
+import sys
+
+import structlog
+
+from gateway.store import record, results
+from gateway.store.status import status
+from gateway.wake import JobName, celery_app
+from ml.models.bundle import Bundle, pack, write_files
+from tests.support.facts import A, arrival, report
+from tests.support.gateway import Process, environment
+from tests.support.programs import eventually
+from workers.embedded import Supervisor
+
+
+def versions(db):
+    return [version.result.assessment.bundle for version in results.history(db, f"{A.id}-od")]
+
+
+def test_workers_switch_bundles_unrestarted_and_a_redelivered_job_doubles_nothing(
+    sqlite, settings, isopter, redis_url, tmp_path
+):
+    folder, predictor = tmp_path / "bundle", Bundle.load().predictor
+    next(predictor.parameters()).data += 0.01
+    write_files(pack(predictor, Bundle.load().manifest.provenance), folder)
+    shipped, other = Bundle.load().version, Bundle.load(folder).version
+    env = environment(data_dir=settings.data_dir, broker_url=redis_url)
+    with Process(["worker"], env, tmp_path / "worker.log") as worker:
+        record.commit(sqlite, [arrival(report())])
+        eventually(lambda: versions(sqlite) == [shipped], 120)
+
+        assert isopter("models", "activate", folder).returncode == 0
+        isopter("replay", "--reassess")
+        # Redis hands a job out again once its visibility timeout has passed. That is only one more job.
+        with celery_app(redis_url) as app:
+            for delay in 0, 0, 1, 1:
+                app.send_task(JobName.ASSESS.value, task_id="the same job", countdown=delay)
+        eventually(lambda: status(sqlite).pending == 0)
+        assert versions(sqlite) == [other, shipped]
+
+        isopter("models", "rollback")
+        eventually(lambda: [line["bundle"] for line in worker.events("bundle_loaded")] == [other, shipped])
+        assert worker.stop() == 0
+    assert versions(sqlite) == [other, shipped]
+    assert len(worker.events("worker_started")) == 1 and len(worker.events("assessed")) == 2
+
+
+def test_the_gateway_keeps_trying_to_start_its_worker(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
+
+    async def supervise():
+        async with Supervisor(), asyncio.timeout(30):
+            while sum(line["event"] == "worker_cannot_start" for line in logs) < 2:
+                await asyncio.sleep(0.02)
+
+    with structlog.testing.capture_logs() as logs:
+        asyncio.run(supervise())
+    assert logs[-1]["event"] == "worker_exited"
