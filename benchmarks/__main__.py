@@ -1,4 +1,4 @@
-"""Runs the benchmarks and prints their tables: `python -m benchmarks [acks pipeline ...]`. Use an idle machine."""
+"""Runs the benchmarks and prints their tables: `python -m benchmarks [NAME ...]`. Use an idle machine."""
 
 import argparse
 import importlib

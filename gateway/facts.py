@@ -46,6 +46,7 @@ class Report(_Fact, frozen=True, kw_only=True):
     # it makes a preliminary exam final. In a withdrawal, it holds what is known of the eye and date.
     patch: Findings | None = None
     reported: datetime | None = None  # when the result was issued or changed; has an offset
+    clock: str = ""  # the exam's time of day as written, HHMMSS, which is known even where its zone is not
     # True where a key can only ever name one exam, as a FHIR id or DICOM UID does. An HL7 order number
     # may cover both eyes or several visits, so there the eye and date tell exams apart.
     exact_key: bool = False

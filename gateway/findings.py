@@ -125,8 +125,8 @@ class Findings(Struct, omit_defaults=True):
         if self.day < EARLIEST_EXAM or in_future(self.day):
             raise Misdated(f"the exam's date, {self.day}, is in the future or before {EARLIEST_EXAM.year}")
         pattern = self._pattern(self.eye)
-        sensitivity = pattern and self._grid(Layer.SENSITIVITY, pattern, self.eye)
-        deviation = pattern and self._grid(Layer.TOTAL_DEVIATION, pattern, self.eye)
+        sensitivity = self._grid(Layer.SENSITIVITY, pattern, self.eye) if pattern else None
+        deviation = self._grid(Layer.TOTAL_DEVIATION, pattern, self.eye) if pattern else None
         if not (sensitivity or deviation or self.values):
             raise Unreadable("the exam holds no measurement")
         return Exam(

@@ -49,7 +49,7 @@ class Result(Struct, frozen=True, kw_only=True):
     @property
     def was_reviewed(self) -> bool:
         """Whether the reviewer saw every exam in it. A Task stays closed over exams that change nothing."""
-        covers = self.review and self.review.covers
+        covers = self.review.covers if self.review else None
         return self.task is TaskState.REVIEWED and (covers is None or covers >= self.assessment.last_test)
 
 

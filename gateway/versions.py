@@ -105,7 +105,15 @@ def _exam_id(report: Report) -> str:
         return stable_id(report.key)
     said = about(report)
     test = said.pattern or min(said.values, default="")
-    return stable_id(report.key, said.eye, said.day, said.time and said.time.timestamp(), test)
+    return stable_id(report.key, said.eye, said.day, _clock(report), test)
+
+
+def _clock(report: Report) -> str:
+    """The same whatever zone the gateway is given later, so that decisions outlast a replay."""
+    if report.clock:
+        return report.clock
+    time = about(report).time
+    return f"{time:%H%M%S}" if time else ""
 
 
 def _precedence(report: Report) -> tuple[object, ...]:
@@ -190,7 +198,7 @@ class _Order:
             return self.exams
         said = about(report)
         visit = [e for e in self.exams if _visit(e.exam) == _visit(said) and _same_test(said, e.exam)]
-        at_once = [e for e in visit if _same_time(e.exam.time, said.time)]
+        at_once = [e for e in visit if _at_once(e, report)]
         awaited = [e for e in visit if e.status is Status.PRELIMINARY and report.status is Status.FINAL]
         return (at_once or awaited)[:1]
 
@@ -204,7 +212,7 @@ class _Order:
         # A date that matches nothing is itself the correction, unless the order covers other visits.
         if not same_day and len(named) > 1 and said.day and len({e.exam.day for e in named}) > 1:
             return []
-        named = [e for e in same_day if _same_time(e.exam.time, said.time)] or same_day or named
+        named = [e for e in same_day if _at_once(e, report)] or same_day or named
         return [e for e in named if _same_test(said, e.exam)] or named
 
     def _other_eye(self, report: Report) -> list[ChartExam]:
@@ -217,6 +225,11 @@ class _Order:
             return []
         at_once = [e for e in self.exams if e.exam.day == said.day and _same_time(e.exam.time, said.time)]
         return [e for e in at_once if _fits(said.kind, e.exam)]
+
+
+def _at_once(entry: ChartExam, report: Report) -> bool:
+    time = about(report).time
+    return bool(time and time == entry.exam.time) or _clock(report) in map(_clock, entry.reports)
 
 
 def _same_time(a: datetime | None, b: datetime | None) -> bool:

@@ -3,6 +3,7 @@
 import threading
 import time
 from enum import StrEnum
+from typing import Any
 
 import structlog
 from celery import Celery
@@ -62,10 +63,11 @@ class Waker:
     def _publish(self) -> None:
         with self._app.connection_for_write() as connection:
             connection.ensure_connection(max_retries=0)
+            channel: Any = connection.default_channel
             while self._wanted.wait():
                 self._wanted.clear()
                 try:
-                    waiting = QUEUE(connection.default_channel).queue_declare(passive=True).message_count
+                    waiting = channel.queue_declare(QUEUE.name, passive=True).message_count
                 except ChannelError:
                     # Redis has no empty lists.
                     waiting = 0

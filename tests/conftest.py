@@ -3,11 +3,13 @@ import contextlib
 import pytest
 from hypothesis import HealthCheck, settings
 
+from gateway import logs
 from gateway.settings import Settings
 from gateway.store.database import Database
 from tests.support.gateway import Gateway
 from tests.support.servers import Postgres, Redis
 
+logs.configure()
 pytest_plugins = ["tests.support.hapi"]
 
 settings.register_profile(

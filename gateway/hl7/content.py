@@ -120,6 +120,7 @@ class Content:
                         exam=exam,
                         patch=patch,
                         reported=reported,
+                        clock=self._orders.clock(order),
                     )
                 )
         except Fault as cause:

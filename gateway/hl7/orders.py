@@ -24,6 +24,7 @@ from ml.clinical.exams import Exam, Eye
 Version = tuple[Status, Exam | None, Findings | None]
 _Moment = tuple[date | None, datetime | None]
 
+_CLOCK = re.compile(r"[0-9]{8}([0-9]{2,6})")
 _A_LIST = re.compile(r"(?:[-<0-9.]{0,8}[\^~,; ]){40}")
 
 
@@ -72,6 +73,10 @@ class Orders:
         except Misfit as misfit:
             occurrence = order.segments[0].first_obx + misfit.index
             raise Fault(f"OBX^{occurrence}^{misfit.field}", misfit, misfit.code) from None
+
+    def clock(self, order: Order) -> str:
+        digits = _CLOCK.match(order.obr.raw(7)) if self._mapping.date == "OBR-7" else None
+        return digits[1].ljust(6, "0") if digits else ""
 
     def subject(self, order: Order, zone: tzinfo | None) -> tuple[Eye | None, date | None]:
         """What is certain of an unreadable order's eye and day, so that no other exam clears it."""

@@ -20,9 +20,10 @@ _MOST_ROWS = 32
 def insert(connection: sa.Connection, statement: sa.Insert, rows: Sequence[Mapping[str, Any]]) -> list[Any]:
     """Returns what the statement returns. It must outlive the call, and hold no parameters of its own."""
     returned: list[Any] = []
+    database: Any = type(connection.dialect)
     for start in range(0, len(rows), _MOST_ROWS):
         chunk = rows[start : start + _MOST_ROWS]
-        sql, pick, converters = _compiled(type(connection.dialect), statement, tuple(chunk[0]), len(chunk))
+        sql, pick, converters = _compiled(database, statement, tuple(chunk[0]), len(chunk))
         values = [value for row in chunk for value in pick(row)]
         for index, convert in converters:
             values[index] = convert(values[index])
@@ -35,7 +36,7 @@ def insert(connection: sa.Connection, statement: sa.Insert, rows: Sequence[Mappi
 @lru_cache(maxsize=512)
 def _compiled(
     database: Any, statement: sa.Insert, names: tuple[str, ...], count: int
-) -> tuple[str, Callable[[Mapping[str, Any]], Any], list[tuple[int, Callable[[Any], Any]]]]:
+) -> tuple[str, Callable[[Any], Any], Sequence[tuple[int, Callable[..., Any]]]]:
     dialect = database(paramstyle="qmark" if database.name == "sqlite" else "format")
     columns = [column for column in statement.table.c if column.name in names]
     rows = [{c.name: sa.bindparam(f"{c.name}_{row}", type_=c.type) for c in columns} for row in range(count)]

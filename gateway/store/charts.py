@@ -12,12 +12,12 @@ from gateway.store.record import CORRECTION, decode_fact
 from gateway.store.schema import facts, patients
 from ml.clinical.exams import History
 
-_WANTED = sa.bindparam("ids", expanding=True)
-_OWN = sa.select(facts.c["message_id", "fact"]).where(facts.c.patient_id.in_(_WANTED))
+_WANTED: sa.BindParameter[list[str]] = sa.bindparam("ids", expanding=True)
+_OWN = sa.select(*facts.c["message_id", "fact"]).where(facts.c.patient_id.in_(_WANTED))
 _other = facts.alias("other")
 # Corrections filed under other patients, which may have taken an exam from these.
 _RIVALS = (
-    sa.select(_other.c["message_id", "fact"])
+    sa.select(*_other.c["message_id", "fact"])
     .join_from(facts, _other, _other.c.key == facts.c.key)
     .where(facts.c.patient_id.in_(_WANTED), _other.c.patient_id != facts.c.patient_id)
     .where(_other.c.kind == sa.literal_column(f"'{CORRECTION}'"))

@@ -68,7 +68,7 @@ def extent(db: Database, selection: Selection, after: int = 0) -> tuple[int, int
 
 
 def bodies(db: Database, ids: Collection[int]) -> dict[int, bytes]:
-    query = sa.select(messages.c["id", "body"]).where(messages.c.id.in_(ids), messages.c.body.is_not(None))
+    query = sa.select(*messages.c["id", "body"]).where(messages.c.id.in_(ids), messages.c.body.is_not(None))
     with db.read() as connection:
         return {row.id: row.body for row in connection.execute(query)}
 
@@ -78,7 +78,7 @@ def stored_facts(db: Database, ids: Collection[int]) -> dict[int, set[bytes]]:
     found = defaultdict(set)
     with db.read() as connection:
         for row in connection.execute(
-            sa.select(facts.c["message_id", "fact"]).where(facts.c.message_id.in_(ids))
+            sa.select(*facts.c["message_id", "fact"]).where(facts.c.message_id.in_(ids))
         ):
             found[row.message_id].add(row.fact)
     return found

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from datetime import UTC, datetime
 from enum import StrEnum
+from typing import Any
 
 import sqlalchemy as sa
 from msgspec import Struct
@@ -49,6 +50,7 @@ def listing(db: Database, work: Work, most: int = 200) -> list[Parked]:
                 Parked(work, str(row.id), row.received, f"{row.sender} {row.control_id}".strip(), row.cause)
                 for row in connection.execute(waiting.order_by(messages.c.id).limit(most))
             ]
+        query: sa.Select[*tuple[Any, ...]]
         if work is Work.EYE:
             query = sa.select(*patients.c["id", "changed", "number", "cause"], patients.c.id.label("patient"))
             query = query.where(PATIENTS.parked).order_by(patients.c.changed)

@@ -49,7 +49,9 @@ def commit(db: Database, arrivals: Sequence[Arrival], backlog: bool = False) -> 
         readings = {ids[digest]: unique[digest].reading for digest in order if digest in fresh}
         reread: dict[int, Reading] = {}
         if len(ids) < len(unique):
-            known = sa.select(messages.c["id", "digest", "state"], messages.c.body.is_not(None).label("kept"))
+            known = sa.select(
+                *messages.c["id", "digest", "state"], messages.c.body.is_not(None).label("kept")
+            )
             for row in connection.execute(known.where(messages.c.digest.in_(unique.keys() - fresh))):
                 ids[row.digest] = row.id
                 reading = unique[row.digest].reading

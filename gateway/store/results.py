@@ -66,7 +66,7 @@ def save(
     `failures` gives the cause for each eye that could not be assessed. Returns how many results changed.
     """
     with db.read() as connection:
-        query = sa.select(eyes.c["id", "patient_id", "version", "digest", "withdrawn", "task"])
+        query = sa.select(*eyes.c["id", "patient_id", "version", "digest", "withdrawn", "task"])
         stored = {row.id: row for row in connection.execute(query.where(eyes.c.patient_id.in_(lease.rows)))}
         relatives = _affected_relatives(connection, lease, charts)
     gone = [name for name, row in stored.items() if not (row.withdrawn or name in fresh or name in failures)]
@@ -114,7 +114,7 @@ def _affected_relatives(connection: sa.Connection, lease: Lease, charts: Mapping
         return []
     # What arrives under a retired number changes the chart of its survivor, and maybe of a former one.
     retired = any(charts[key].merged_into for key in charts.keys() & lease.rows.keys())
-    stored = connection.execute(sa.select(patients.c["id", "merged_into"]).where(patients.c.id.in_(outside)))
+    stored = connection.execute(sa.select(*patients.c["id", "merged_into"]).where(patients.c.id.in_(outside)))
     return [
         key
         for key, merged_into in stored

@@ -128,7 +128,9 @@ def replay(
         typer.echo(f"{outbox.resend(db, patient_ids, dry_run):,} deliveries {queued} again.")
     if not (reassess or resend):
         ids = tuple(message) if message else None
-        selection = messages.Selection(since, until, sender, patient, state and State(state), ids=ids)
+        selection = messages.Selection(
+            since, until, sender, patient, State(state) if state else None, ids=ids
+        )
         run = replays.Replay(db, settings(), selection, dry_run, restart)
         note("replay")
         _run(run, dry_run)
@@ -188,7 +190,7 @@ def list_parked(
     from gateway.store import parked as store
 
     db = existing_database(data_dir)
-    found = [store.listing(db, kind, most + 1) for kind in store.Work if work in (None, kind)]
+    found = [store.listing(db, kind, most + 1) for kind in store.Work if work is None or kind.value == work]
     items = [item for some in found for item in some[:most]]
     audit.command(db, "view-parked", {item.patient_id for item in items if item.patient_id})
     for item in items:

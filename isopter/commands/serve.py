@@ -32,7 +32,6 @@ def serve(
     from gateway.store.database import Database
     from isopter import service
 
-    logs.configure()
     logs.log_crashes()
     chosen = settings(
         data_dir=data_dir, mllp_port=mllp_port, http_port=http_port, dicom_port=dicom_port, host=host
@@ -54,7 +53,6 @@ def worker(data_dir: DataDir = None) -> None:
     from gateway import logs
     from workers import celery_app
 
-    logs.configure()
     logs.log_crashes()
     celery_app.run(settings(data_dir=data_dir))
 
@@ -72,7 +70,6 @@ def demo(
 
     import uvloop
 
-    from gateway import logs
     from isopter import demo
 
     # Simulated patients must never reach a real database, broker or FHIR server.
@@ -81,5 +78,4 @@ def demo(
         del os.environ[name]
     with tempfile.TemporaryDirectory(prefix="isopter-demo-") as folder:
         chosen = settings(data_dir=folder, mllp_port=mllp_port, http_port=http_port, log_level="error")
-        logs.configure()
         uvloop.run(demo.run(chosen, patients, stay))

@@ -117,3 +117,17 @@ def test_an_order_with_no_result_yet_is_skipped(body):
 
 def test_a_reused_control_id_is_not_a_duplicate():
     assert len(outcome(ORIGINAL, oru(order=obr(f3="VF2", f7="20230101")))) == 2
+
+
+def zoneless(time, value, **order):
+    return oru(eye(), md(value), header=msh(f7="20240312180000"), order=obr(f7=f"20240312{time}", **order))
+
+
+def test_two_tests_under_one_order_are_told_apart_by_the_clock_where_no_zone_is_known():
+    sent = zoneless("0900", "-4"), zoneless("1100", "-6"), zoneless("110000", "-7", f25="C")
+    assert sorted(exam.values["md"] for exam in charted(*sent)) == [-7, -4]
+
+
+def test_an_exam_keeps_its_id_when_the_gateway_is_given_a_zone():
+    body = zoneless("0900", "-4")
+    assert charted(body)[0].id == charted(body, timezone="Asia/Tokyo")[0].id
