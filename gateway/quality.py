@@ -141,7 +141,9 @@ class _Tally:
         self._eyes = self._unusual = 0
 
     def add(self, db: Database, eyes: list[tuple[str, str]]) -> None:
-        loaded = charts.load(db, {patient for _, patient in eyes})
+        # A chart that no worker has got through may hold a poison exam, which would end every pass.
+        rows = worklist.rows(db, [name for name, _ in eyes])
+        loaded = charts.load(db, {row.patient_id for row in rows if not row.behind})
         found = [
             (name, select(history), [version.result for version in versions])
             for name, patient in eyes

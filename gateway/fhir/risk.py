@@ -76,7 +76,10 @@ OUTCOMES = {
     ),
 }
 
-_WITHDRAWN = "Withdrawn: the record was merged into another, or this eye's exams were all withdrawn."
+_WITHDRAWN = (
+    "Withdrawn: the record was merged into another, "
+    "or this eye's exams were all withdrawn or could not be assessed."
+)
 _SWITCHED_OFF = "This model's results are no longer sent to this server."
 _PRELIMINARY = "Preliminary: these predictions have not been validated on real pairs of 24-2 and 10-2 tests."
 

@@ -135,6 +135,13 @@ def export(db: Database, wanted: Filter) -> Iterator[Entry]:
         before = page[-1].id
 
 
+def table(entries: Iterable[Entry]) -> Iterator[tuple[object, ...]]:
+    """A heading, and then a row for each entry."""
+    yield Entry.__struct_fields__
+    for e in entries:
+        yield e.id, e.at.isoformat(), e.actor, e.action, " ".join(e.patients), e.detail
+
+
 def _row(actor: str, action: str, patient_ids: Iterable[str], detail: str) -> dict[str, object]:
     texts = {
         "actor": actor,

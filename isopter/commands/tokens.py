@@ -3,7 +3,7 @@
 import time
 from datetime import datetime
 from enum import StrEnum
-from itertools import chain, islice
+from itertools import islice
 from typing import Annotated
 
 import typer
@@ -41,7 +41,7 @@ def create(
         raise IsopterError(f"A scope is one of {', '.join(store.Scope)}.")
     db = Database.open(settings(data_dir=data_dir))
     secret = store.create(db, name, map(store.Scope, words))
-    audit.command(db, "create token", detail=f"{name}: {' '.join(words)}")
+    audit.command(db, "create-token", detail=f"{name}: {' '.join(words)}")
     typer.echo(secret)
     typer.echo(f"Only its hash is stored, in {db.engine.url}. Copy it now.", err=True)
 
@@ -70,7 +70,7 @@ def revoke(name: Name, data_dir: DataDir = None) -> None:
 
     db = existing_database(data_dir)
     store.revoke(db, name)
-    audit.command(db, "revoke token", detail=name)
+    audit.command(db, "revoke-token", detail=name)
     time.sleep(store.TRUST_SECONDS)
     typer.echo(f"{name} is revoked on every gateway.")
 
@@ -96,15 +96,12 @@ def search_audit(
     db = existing_database(data_dir)
     ids = audit.patient_ids(db, patient) if patient else None
     wanted = audit.Filter(actor=actor, action=action, patients=ids, since=since, until=until)
-    audit.command(db, "read audit log", detail=layout)
+    audit.command(db, "view-audit" if layout is Layout.TEXT else "export-audit")
     entries = islice(audit.export(db, wanted), most or (_ENTRIES_SHOWN if layout is Layout.TEXT else None))
     if layout is Layout.CSV:
         from gateway.web.console.pages import csv_text
 
-        rows = (
-            [[e.id, e.at.isoformat(), e.actor, e.action, " ".join(e.patients), e.detail]] for e in entries
-        )
-        lines = csv_text(chain([[audit.Entry.__struct_fields__]], rows))
+        lines = csv_text([row] for row in audit.table(entries))
     elif layout is Layout.JSON:
         lines = (msgspec.json.encode(entry).decode() + "\n" for entry in entries)
     else:

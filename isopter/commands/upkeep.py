@@ -100,7 +100,7 @@ def erase(
     if plan.delivered:
         typer.echo("Results were sent to other systems. Erasure leaves those copies where they are.")
     if dry_run:
-        audit.command(db, "erase --dry-run", [one.id for one in plan.patients])
+        audit.command(db, "erase-preview", [one.id for one in plan.patients])
         return
     if not yes:
         typer.confirm("Erase all of this? It cannot be undone.", abort=True)

@@ -236,4 +236,4 @@ def test_an_export_keeps_text_as_text_and_is_itself_logged(sqlite, isopter):
     [row] = csv.DictReader(io.StringIO(exported.lstrip("\ufeff")))
     assert (row["actor"], row["patients"], row["detail"]) == ("'=1+1", A.id, '\'@one, "two"\nthrée')
     entries = [json.loads(line) for line in isopter("audit", "--format", "json").stdout.splitlines()]
-    assert [entry["action"] for entry in entries] == ["read audit log", "read audit log", "read"]
+    assert [entry["action"] for entry in entries] == ["export-audit", "export-audit", "read"]

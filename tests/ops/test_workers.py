@@ -3,6 +3,7 @@
 import asyncio
 import sys
 
+import redis
 import structlog
 
 from gateway.store import record, results
@@ -27,24 +28,30 @@ def test_workers_switch_bundles_unrestarted_and_a_redelivered_job_doubles_nothin
     write_files(pack(predictor, Bundle.load().manifest.provenance), folder)
     shipped, other = Bundle.load().version, Bundle.load(folder).version
     env = environment(data_dir=settings.data_dir, broker_url=redis_url)
-    with Process(["worker"], env, tmp_path / "worker.log") as worker:
+    workers = [Process(["worker"], env, tmp_path / f"{name}.log") for name in ("one", "two")]
+
+    def all_serve(bundle):
+        eventually(lambda: all(bundle in str(worker.events("bundle_loaded")) for worker in workers))
+
+    with workers[0], workers[1], redis.from_url(redis_url) as broker:
         record.commit(sqlite, [arrival(report())])
-        eventually(lambda: versions(sqlite) == [shipped], 120)
+        eventually(lambda: versions(sqlite) == [shipped] and len(status(sqlite).workers) == 2, 120)
 
         assert isopter("models", "activate", folder).returncode == 0
         isopter("replay", "--reassess")
-        # Redis hands a job out again once its visibility timeout has passed. That is only one more job.
+        # Redis hands a delayed job out again once its visibility timeout has passed: the same job, twice.
         with celery_app(redis_url) as app:
             for delay in 0, 0, 1, 1:
                 app.send_task(JobName.ASSESS.value, task_id="the same job", countdown=delay)
-        eventually(lambda: status(sqlite).pending == 0)
+        eventually(lambda: not broker.exists("isopter", "unacked") and status(sqlite).pending == 0, 120)
         assert versions(sqlite) == [other, shipped]
+        all_serve(other)
 
         isopter("models", "rollback")
-        eventually(lambda: [line["bundle"] for line in worker.events("bundle_loaded")] == [other, shipped])
-        assert worker.stop() == 0
+        all_serve(shipped)
+        assert [worker.stop() for worker in workers] == [0, 0]
     assert versions(sqlite) == [other, shipped]
-    assert len(worker.events("worker_started")) == 1 and len(worker.events("assessed")) == 2
+    assert sum(len(worker.events("assessed")) for worker in workers) == 2
 
 
 def test_the_gateway_keeps_trying_to_start_its_worker(monkeypatch, tmp_path):

@@ -4,6 +4,7 @@ import itertools
 from datetime import UTC, date, datetime, timedelta
 
 import pytest
+from fastapi.testclient import TestClient
 from msgspec.structs import replace
 
 from gateway import quality
@@ -12,11 +13,14 @@ from gateway.identity import PatientId, Person
 from gateway.messages import Arrival, Format, Problem, Reading, State
 from gateway.results import Result, eye_id, task_state
 from gateway.scoring import Event, Target
-from gateway.store import charts, record, results, traffic, worklist
+from gateway.settings import Settings
+from gateway.store import charts, record, results, tokens, traffic, worklist
 from gateway.store.messages import Selection
 from gateway.store.queue import PATIENTS
 from gateway.store.schema import messages
 from gateway.store.worklist import Order, Query, View
+from gateway.web.app import create_app
+from gateway.web.context import Gateway
 from ml.clinical.exams import Exam, Eye, Operation, Strategy, Surgery
 from ml.clinical.grids import Pattern
 from ml.results import (
@@ -31,7 +35,7 @@ from ml.results import (
     Risk,
 )
 from tests.support.console import falling
-from tests.support.facts import arrival
+from tests.support.facts import arrival, report
 
 FLAGGED = [Flag(FlagCode.PROGRESSION, "")]
 
@@ -80,6 +84,19 @@ def test_each_eye_is_on_the_lists_that_it_belongs_on(db):
     assert listed(db, View.FOLLOWED, Order.RAPID) == ["calm", "flagged", "late"]
     assert listed(db, View.FOLLOWED, flag=FlagCode.PROGRESSION) == ["flagged", "late"]
     assert worklist.counts(db, Query()) == {view: len(listed(db, view)) for view in View}
+
+
+def test_a_poison_exam_takes_down_neither_the_worklist_nor_the_scoring(db):
+    store(db, "sound", falling(), flags=FLAGGED)
+    poisoned = store(db, "poisoned", falling(), flags=FLAGGED)
+    # No reader would let three points through as a 24-2.
+    record.commit(db, [arrival(report(patient=poisoned, day=date.today(), sensitivity=(1.0, 2.0, 3.0)))])
+    token = tokens.create(db, "sample", [tokens.Scope.READ])
+    client = TestClient(create_app(Gateway(Settings(), db, None, lambda: None)))
+    page = client.get("/", headers={"Authorization": f"Bearer {token}"}).text
+    assert "Patient sound" in page and "Patient poisoned" in page and page.count("Result out of date") == 1
+    list(quality.refresh(db))
+    assert quality.latest(db).eyes == 1
 
 
 def test_a_name_is_found_however_it_is_typed(db):

@@ -160,3 +160,12 @@ def test_dismissing_takes_only_the_message_that_was_named(clinic):
     admin.act("/console/parked/dismiss", work="message")
     admin.act("/console/parked/dismiss", work="message", id=before[-1])
     assert [item.id for item in parked.listing(clinic.db, parked.Work.MESSAGE)] == before[:-1]
+
+
+def test_a_replay_under_a_broken_mapping_names_the_file(clinic):
+    (broken := clinic.gateway.settings["mappings_dir"] / "broken.yaml").write_text("codes: [")
+    try:
+        answer = clinic.signed_in("admin").act("/console/messages/replay", state="held")
+    finally:
+        broken.unlink()
+    assert answer.status_code == 409 and "broken.yaml" in answer.text

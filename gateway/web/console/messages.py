@@ -10,7 +10,7 @@ from gateway.facts import Fact, Merge, Report, Unread
 from gateway.messages import Format, State
 from gateway.replay import Change, Replay
 from gateway.store import charts, messages, traffic
-from gateway.store.database import Database
+from gateway.store.database import Database, StoreUnavailable
 from gateway.store.messages import Message, Selection
 from gateway.versions import about
 from gateway.web.access import Caller, Scope
@@ -18,6 +18,7 @@ from gateway.web.console import patient, raw, replies
 from gateway.web.console.monitoring import Id, Period
 from gateway.web.console.replies import Admin, Reader
 from gateway.web.context import Context
+from ml.errors import IsopterError
 
 router = APIRouter(prefix="/console/messages")
 
@@ -53,7 +54,12 @@ def search(request: Request, gateway: Context, caller: Admin, wanted: Annotated[
 @router.post("/replay")
 def replay(request: Request, gateway: Context, caller: Admin, form: Annotated[Replaying, Form()]) -> Response:
     selection = replace(form.selection(), ids=None if form.id is None else (form.id,))
-    run = Replay(gateway.db, gateway.settings, selection, form.dry_run, restart=True)
+    try:
+        run = Replay(gateway.db, gateway.settings, selection, form.dry_run, restart=True)
+    except StoreUnavailable:
+        raise
+    except IsopterError as fault:  # a mapping or a setting, which this admin can put right
+        raise HTTPException(409, str(fault)) from None
     if run.total > MOST_REPLAYED:
         text = f"{run.total:,} messages match. Choose at most {MOST_REPLAYED:,}, or use `isopter replay`."
         raise HTTPException(400, text)

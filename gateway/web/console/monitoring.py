@@ -1,6 +1,5 @@
 """How things stand: senders, parked work, the audit log, and the models."""
 
-from collections.abc import Iterator, Sequence
 from datetime import date, datetime, time, timedelta
 from itertools import islice
 from typing import Annotated
@@ -113,11 +112,5 @@ def audit_log(
 @router.get("/audit.csv")
 def export_audit(gateway: Context, caller: Admin, wanted: Annotated[Audited, Query()]) -> Response:
     caller.audit("export-audit")
-    entries = audit.export(gateway.db, wanted.filter(gateway.db))
-
-    def table() -> Iterator[list[Sequence[object]]]:
-        yield [("at", "actor", "action", "patients", "detail")]
-        while batch := list(islice(entries, 1000)):
-            yield [(e.at.isoformat(), e.actor, e.action, " ".join(e.patients), e.detail) for e in batch]
-
-    return replies.download("audit", table())
+    rows = audit.table(audit.export(gateway.db, wanted.filter(gateway.db)))
+    return replies.download("audit", iter(lambda: list(islice(rows, 1000)), []))

@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 from pydantic import Field
 
+from gateway.identity import Person
 from gateway.store import charts, results, worklist
 from gateway.store.database import Database
 from gateway.store.worklist import Order, Row, View
@@ -71,14 +72,17 @@ def show(request: Request, gateway: Context, caller: Reader, wanted: Annotated[W
     pages = max(-(-counts[query.view] // PAGE), 1)
     number = min(wanted.page, pages)
     chosen = dict(worklist.find(db, query, PAGE, (number - 1) * PAGE))
-    loaded, versions = charts.load(db, set(chosen.values())), results.current(db, chosen.keys())
+    rows, versions = worklist.rows(db, list(chosen)), results.current(db, chosen.keys())
+    # Only charts that a worker has got through are drawn, so that no poison exam can take the list down.
+    loaded = charts.load(db, {row.patient_id for row in rows if not row.behind})
     listed = []
-    for row in worklist.rows(db, list(chosen)):
+    for row in rows:
         # An erasure or a withdrawal may have come between these reads.
-        chart, version = loaded.get(row.patient_id), versions.get(row.id)
-        if chart and version and not version.result.withdrawn:
-            history, found = chart.history(Eye(row.eye)), version.result.assessment
-            listed.append((row, chart, found, history and EyeView(chart, history, found)))
+        if (version := versions.get(row.id)) and not version.result.withdrawn:
+            chart, found = loaded.get(row.patient_id), version.result.assessment
+            history = chart.history(Eye(row.eye)) if chart else None
+            person = Person(row.family, row.given, row.birth_date, deceased=row.deceased)
+            listed.append((row, person, found, chart and history and EyeView(chart, history, found)))
     awaited = worklist.awaited(db, wanted.q) if wanted.q else []
     caller.audit("worklist", [*chosen.values(), *awaited], query.view)
     choices = {"views": _VIEWS, "orders": _ORDERS, "flags": list(FlagCode), "wanted": wanted, "query": query}
