@@ -25,7 +25,7 @@ def add(db: Database, version: str, files: Mapping[str, bytes]) -> None:
 
 def content(db: Database, version: str) -> dict[str, bytes]:
     with db.read() as connection:
-        query = sa.select(bundles.c["file", "content"]).where(bundles.c.version == version)
+        query = sa.select(*bundles.c["file", "content"]).where(bundles.c.version == version)
         return {row.file: row.content for row in connection.execute(query)}
 
 
