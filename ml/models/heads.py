@@ -59,7 +59,7 @@ def _curves(years: Tensor) -> Tensor:
 class RapidNet(nn.Module):
     """The log odds that MD's slope is under -1 dB a year."""
 
-    calibration: Tensor  # slope and intercept
+    calibration: Tensor  # the weights of `terms`
     usual_eye: Tensor
     swaps: Tensor
 
@@ -67,7 +67,8 @@ class RapidNet(nn.Module):
         super().__init__()
         # Two outputs: the slope over the whole series, and over the tests still to come.
         self.committee = Committee(MEMBERS, EYE_FEATURES, 16, 2)
-        self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
+        # Until it is fitted: a vote adds up one and a half log odds.
+        self.register_buffer("calibration", torch.tensor([2 / 3, 0.0, 0.0]))
         self.register_buffer("usual_eye", torch.zeros(EYE_FEATURES))
         group = np.repeat(np.arange(len(GROUPS)), list(GROUPS.values()))
         self.register_buffer("swaps", torch.tensor(group == np.c_[[-1, *range(1, len(GROUPS))]]), False)
@@ -77,10 +78,17 @@ class RapidNet(nn.Module):
         out = self.committee(eye)
         return out[..., 0] + 0.5 * out[..., 1]
 
+    @staticmethod
+    def terms(vote: Tensor, eye: Tensor) -> Tensor:
+        """(..., 3) for calibration. A vote on a short series deserves less trust than on a long one."""
+        short = (3 * eye[:, 0]).clamp(max=1) ** 2  # the first feature is one over the number of tests
+        return torch.stack([vote, vote * short, torch.ones_like(vote)], -1)
+
     def explained(self, eye: Tensor) -> tuple[Tensor, Tensor]:
         """The log odds, and how much of them goes when each group of features takes a usual eye's values."""
         variants = torch.where(self.swaps[:, None], self.usual_eye, eye).flatten(0, 1)
-        odds = self.votes(variants).mean(0).view(len(GROUPS), -1) * self.calibration[0] + self.calibration[1]
+        odds = self.votes(variants).mean(0).view(len(GROUPS), -1)
+        odds = self.terms(odds, eye) @ self.calibration
         return odds[0], (odds[0] - odds[1:]).T
 
 

@@ -93,9 +93,8 @@ def rapid(predictor: Predictor, eye: Tensor, later: Later) -> None:
     predictor.rapid.usual_eye.copy_(eye[later.as_seen > 0].median(0).values)
     label = (later.slope[cases] < RAPID_DB_PER_YEAR).cpu().numpy()
     if min(label.sum(), (~label).sum()) < _MIN_RAPID_CASES:
-        # Too few to fit to. A vote adds up one and a half log odds that training calibrated.
-        predictor.rapid.calibration.copy_(torch.tensor([2 / 3, 0.0]))
         return
-    votes = _out_of_fold(predictor.rapid.votes(eye[cases]), later.fold[cases]).cpu().numpy()
-    fitted = LogisticRegression(C=100).fit(votes[:, None], label, later.weight[cases].cpu().numpy())
-    predictor.rapid.calibration.copy_(torch.tensor([fitted.coef_[0, 0], fitted.intercept_[0]]))
+    votes = _out_of_fold(predictor.rapid.votes(eye[cases]), later.fold[cases])
+    terms, weights = predictor.rapid.terms(votes, eye[cases]).cpu().numpy(), later.weight[cases].cpu().numpy()
+    fitted = LogisticRegression(C=100, fit_intercept=False).fit(terms, label, weights)
+    predictor.rapid.calibration.copy_(torch.tensor(fitted.coef_[0]))

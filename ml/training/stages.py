@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ml.models.features import GROUPS
 from ml.models.heads import MEMBERS, CentralInputs, Inputs
+from ml.models.places import WIDE
 from ml.models.predictor import Predictor
 from ml.models.trend import Evidence
 from ml.results import RAPID_DB_PER_YEAR
@@ -126,13 +127,14 @@ def fit_central(
         if (cases := weights * (truth.source == source)).any()
     ]
     counts = [count for _, count, _ in diet]
+    blur = inputs.whole.new_full(inputs.whole.shape[1:], 0.1)
+    blur[: len(WIDE)] = 0.5  # as for forecasts: the whole field would give away whose it is
 
     def loss() -> Tensor:
         index = torch.cat([draw(count) for draw, count, _ in diet])
         given, true = rows(inputs, index), rows(truth, index)
-        interval, odds = predictor.central(
-            given._replace(whole=given.whole + 0.1 * torch.randn_like(given.whole))
-        )
+        given = given._replace(whole=given.whole + blur * torch.randn_like(given.whole))
+        interval, odds = predictor.central(given)
         parts = zip(torch.split(interval, counts), torch.split(true.sensitivity, counts), diet, strict=True)
         losses = [say * pinball(part, answer, floored=True) for part, answer, (_, _, say) in parts]
         return torch.stack(losses).sum() + 0.5 * log_loss(odds, true.defect)
