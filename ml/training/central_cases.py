@@ -38,7 +38,8 @@ def _centre(exam: Exam, history: History) -> Floats:
     """(68,) on a Humphrey's scale."""
     pattern, age = exam.pattern or Pattern.P24_2, np.array([history.age(exam.day)], float)
     read = central_deviations(pattern, deviations(pattern, [exam], age), age) + central_normal(age)
-    return np.round(read[0].clip(0), 6)
+    centre: Floats = read[0].clip(0).round(6)
+    return centre
 
 
 def _blank(exam: Exam, hidden: Sequence[int]) -> Exam:
@@ -55,7 +56,7 @@ def hide_centre(exam: Exam, history: History, also: Sequence[int] = ()) -> Centr
     """One 24-2 without the four points that it shares with the 10-2, or one G1 without its innermost."""
     shown = _blank(exam, [*_HIDDEN[exam.pattern or Pattern.P24_2], *also])
     answer = np.where(np.isnan(_centre(shown, history)), _centre(exam, history), np.nan)
-    return CentralCase(select(History(history.eye, (shown,), history.birth_date)), answer)
+    return CentralCase(select(History(history.eye, (shown,), history.birth_date, history.sex)), answer)
 
 
 def hidden_centres(eyes: Iterable[Course], rng: Generator | None = None) -> list[CentralCase]:
