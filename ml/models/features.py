@@ -86,7 +86,7 @@ def _robust_fits(series: Series, values: Tensor) -> Tensor:
     for _ in range(3):
         residuals = residuals - series.mean(residuals, weights)[series.eye]
         weights = 1 / (1 + residuals**2 / (3 * variance))
-    fits = 2 * series.total(weights.log()).unflatten(1, (len(_TRIAL_NOISES), -1))
+    fits = 2 * torch.unflatten(series.total(weights.log()), 1, (len(_TRIAL_NOISES), -1))
     no_change = fits[..., :1]
     return torch.cat(
         [no_change / series.tests.clamp(min=1)[:, None, None], fits[..., 1:] - no_change], 2

@@ -92,8 +92,10 @@ class Geometry(nn.Module):
 
     def normal(self, age: Tensor, *, central: bool = False) -> Tensor:
         """(eyes, places), as `places.wide_normal` or `places.central_normal` gives it."""
-        mean, slope = self.centre_norms if central else self.wide_norms
-        return mean + slope * (age.nan_to_num(REFERENCE_AGE).clamp(ADULT_AGE, 110) - REFERENCE_AGE)[:, None]
+        line = self.centre_norms if central else self.wide_norms
+        return (
+            line[0] + line[1] * (age.nan_to_num(REFERENCE_AGE).clamp(ADULT_AGE, 110) - REFERENCE_AGE)[:, None]
+        )
 
     def points(self, batch: Batch, age: Tensor) -> Points:
         eye, *columns = (torch.as_tensor(column, device=age.device) for column in batch.fields)

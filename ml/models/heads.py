@@ -75,7 +75,7 @@ class RapidNet(nn.Module):
 
     def votes(self, eye: Tensor) -> Tensor:
         """(members, eyes), before calibration. The second output tempers what is only noise in the inputs."""
-        out = self.committee(eye)
+        out: Tensor = self.committee(eye)
         return out[..., 0] + 0.5 * out[..., 1]
 
     @staticmethod

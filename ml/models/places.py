@@ -31,7 +31,7 @@ def central_normal(age: Floats) -> Floats:
 
     The 10-2's norms come from other people, and lie about 1 dB higher at the four places the two share.
     """
-    hill, shared = normal_at(*CENTRE.T, age[..., None]), (np.abs(CENTRE) == 3).all(axis=1)
+    hill, shared = normal_at(CENTRE[:, 0], CENTRE[:, 1], age[..., None]), (np.abs(CENTRE) == 3).all(axis=1)
     dent = wide_normal(age)[..., (np.abs(WIDE) == 3).all(axis=1)] - hill[..., shared]
     level: Floats = hill + dent.mean(axis=-1, keepdims=True)
     return level
