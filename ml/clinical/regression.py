@@ -37,7 +37,7 @@ class Lines(NamedTuple):
 
 def fit_lines(years: Floats, values: Floats) -> Lines:
     """A line through each column of (tests, ...) values, leaving out NaNs. `years` has their leading axes."""
-    from scipy.special import stdtr  # a third of a second that a gateway with no page open never spends
+    from scipy.special import stdtr  # a third of a second that most commands never need
 
     measured = ~np.isnan(values)
     tests = measured.sum(axis=0)
