@@ -118,7 +118,7 @@ def _clock(report: Report) -> str:
 
 def _precedence(report: Report) -> tuple[object, ...]:
     # Status comes first: an engine that resends an original stamps it with a new time.
-    content = msgspec.msgpack.encode((report.exam, report.patch, report.patient), order="deterministic")
+    content = msgspec.json.encode((report.exam, report.patch, report.patient), order="deterministic")
     sent = _RANK[report.status], issued(report), report.status is Status.WITHDRAWN
     # A FHIR create says nothing of when it was sent. Between two of those, only their arrival can decide.
     arrived = (report.message or 0) if report.at == UNDATED else 0

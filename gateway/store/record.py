@@ -23,8 +23,9 @@ CORRECTION = "correction"
 EYE_BITS = {Eye.OD: 1, Eye.OS: 2, None: 0}
 _REPORTS_LOCK = 2576
 _INSERT_FACT = facts.insert()
-encode_fact = msgspec.msgpack.Encoder().encode
-decode_fact = msgspec.msgpack.Decoder(Fact).decode
+# JSON, since MessagePack would turn each time into UTC and lose the sender's offset.
+encode_fact = msgspec.json.Encoder().encode
+decode_fact = msgspec.json.Decoder(Fact).decode
 
 
 def commit(db: Database, arrivals: Sequence[Arrival], backlog: bool = False) -> list[Receipt]:

@@ -119,7 +119,13 @@ def test_the_other_eyes_like_row_does_not_put_a_held_row_right(db, load):
 def isopter(tmp_path, *arguments):
     command = [ISOPTER, *map(str, arguments), "--data-dir", str(tmp_path / "data")]
     return subprocess.Popen(
-        command, env=environment(), text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        command,
+        env=environment(),
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        # A shell starts background jobs, such as a test run, with Ctrl-C ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 

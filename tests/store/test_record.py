@@ -1,12 +1,13 @@
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 
-from gateway.facts import Unread
+from gateway.facts import Report, Unread
 from gateway.identity import PatientId
 from gateway.messages import Problem, Reading, State
 from gateway.store import charts, messages, parked, record
 from gateway.store.messages import Selection
 from gateway.store.status import status
-from ml.clinical.exams import Eye
+from ml.clinical.exams import Exam, Eye
 from tests.support.facts import A, B, arrival, report
 
 
@@ -25,6 +26,14 @@ def test_a_resend_is_stored_once_and_queues_nothing_more(db):
     assert [r.duplicate for r in (first, again, later)] == [False, True, True]
     assert {r.message_id for r in (first, again, later)} == {first.message_id}
     assert messages.extent(db, Selection())[0] == 1
+
+
+def test_a_time_keeps_the_offset_that_it_was_sent_with(db):
+    late = datetime.fromisoformat("2024-03-01T23:30:00-06:00")
+    exam = Exam(Eye.OD, late.date(), late, {"iop": 21.0})
+    record.commit(db, [arrival(Report(patient=A, key="K", exam=exam))])
+    (entry,) = charts.load(db, [A.id])[A.id].exams
+    assert entry.exam.time.isoformat() == "2024-03-01T23:30:00-06:00"
 
 
 def test_pending_counts_eyes(db):

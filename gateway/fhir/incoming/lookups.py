@@ -16,7 +16,7 @@ from gateway.messages import Kept
 from gateway.store import resources
 from gateway.store.database import Database
 
-_decode_filed = msgspec.msgpack.Decoder(Filed).decode
+_decode_filed = msgspec.json.Decoder(Filed).decode
 
 
 class Lookups:

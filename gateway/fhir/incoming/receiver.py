@@ -26,7 +26,7 @@ from gateway.store.database import Database
 # All that is kept of an Observation that is not about eyes, so that a report may list it.
 PASSED_OVER = b'{"resourceType":"Observation","code":{"text":"passed over"}}'
 _REFERENCE = re.compile(rb'("reference"\s*:\s*")([^"\\]{1,500})"')
-_NOTHING_FILED = msgspec.msgpack.encode([])
+_NOTHING_FILED = msgspec.json.encode([])
 _OUTAGE_RETRY_SECONDS = 15.0
 
 
@@ -139,7 +139,7 @@ def _settle(
         entry.patient.id if entry.patient else None,
         (write and write.written) or UNDATED,
         message.digests.get(address, b""),
-        msgspec.msgpack.encode(entry.filed),
+        msgspec.json.encode(entry.filed),
         b"",
     )
     if entry.problem or message.refused:

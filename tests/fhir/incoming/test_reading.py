@@ -426,4 +426,4 @@ def test_no_damage_makes_the_reader_or_the_chart_raise(changes):
     assert "exception" not in [problem.code for problem in reading.problems]
     assert reading.facts or reading.problems or reading.skipped
     fold(reading.facts)
-    msgspec.msgpack.encode(reading.facts)
+    msgspec.json.encode(reading.facts)
