@@ -56,8 +56,8 @@ def measure() -> dict[str, dict[str, float]]:
         "Isopter, SQLite": (_isopter(False), 8000),
         "Isopter, PostgreSQL": (_isopter(True), 8000),
         "@medplum/hl7": (_peer(_medplum()), 8000),
-        "HAPI HL7v2": (_peer(_hapi()), 8000),
-        "python-hl7": (_peer([*python, "python-hl7"]), 320),
+        "HAPI HL7v2": (_peer(_hapi()), 4000),
+        "python-hl7": (_peer([*python, "python-hl7"]), 160),
         "hl7apy": (_peer([*python, "hl7apy"]), 16),
     }
     table = {}

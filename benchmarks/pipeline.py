@@ -119,8 +119,8 @@ def measure() -> dict[str, dict[str, float]]:
             table[name] = {
                 "one message, p99 ms": latency(gateway, 100),
                 "an eye's 200th test, ms": latency(gateway, 2, tests=200),
-                "backlog, messages/s": backlog(gateway, 40_000, "B"),
-                **importing(gateway, 24_000, "I"),
+                "backlog, messages/s": backlog(gateway, 24_000, "B"),
+                **importing(gateway, 16_000, "I"),
                 "reassessing, eyes/s": reassessing(gateway),
                 **memory(gateway),
             }

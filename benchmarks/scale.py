@@ -5,7 +5,7 @@ import time
 from benchmarks import load, pipeline
 from tests.support.gateway import Gateway
 
-SAMPLE = 40_000
+SAMPLE = 24_000
 
 
 def _searches_per_second(gateway: Gateway) -> int:

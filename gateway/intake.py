@@ -1,6 +1,7 @@
 """The one way in: arrivals from every listener are committed in groups, and answered only afterwards."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
@@ -14,6 +15,7 @@ from gateway.store.database import Database, StoreUnavailable
 log = structlog.get_logger()
 
 _LARGEST_GROUP = 500
+_HEAD_START_SECONDS = 0.003
 OnCommit = Callable[[list[tuple[Arrival, Receipt]]], None]
 
 
@@ -25,6 +27,7 @@ class Intake:
         self._on_commit = on_commit
         self._waiting: list[tuple[Arrival, asyncio.Future[Receipt]]] = []
         self._committing: asyncio.Task[None] | None = None
+        self._written = threading.Event()
         self._thread = ThreadPoolExecutor(1, "intake")
 
     async def __aenter__(self) -> Self:
@@ -47,9 +50,13 @@ class Intake:
         loop = asyncio.get_running_loop()
         while self._waiting:
             group, self._waiting = self._waiting[:_LARGEST_GROUP], self._waiting[_LARGEST_GROUP:]
-            outcomes = await loop.run_in_executor(
-                self._thread, self._commit, [arrival for arrival, _ in group]
-            )
+            self._written.clear()
+            committing = loop.run_in_executor(self._thread, self._commit, [arrival for arrival, _ in group])
+            if self._db.is_sqlite:
+                # Let the thread have the interpreter until only the disk's part is left, which can then
+                # run beside the reading of the next group instead of after it.
+                self._written.wait(_HEAD_START_SECONDS)
+            outcomes = await committing
             stored = []
             for (arrival, future), outcome in zip(group, outcomes, strict=True):
                 if isinstance(outcome, Receipt):
@@ -66,7 +73,7 @@ class Intake:
 
     def _commit(self, arrivals: list[Arrival], retry: bool = True) -> list[Receipt | StoreUnavailable]:
         try:
-            return list(record.commit(self._db, arrivals))
+            return list(record.commit(self._db, arrivals, written=self._written.set))
         except StoreUnavailable as outage:
             # After a restart of the database, the first attempt finds only a dead connection.
             if retry:

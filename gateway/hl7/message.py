@@ -128,8 +128,7 @@ def parse(body: bytes, codec: str | None = None) -> Message:
         fault = Fault("", f"the message has over {MAX_DELIMITERS:,} fields and lines", Error.VALUE_TOO_LONG)
     if "\n" in text:
         text = text.replace("\r\n", "\r").replace("\n", "\r")
-    if "\r\r" in text or "\r " in text or "\t" in text:
-        text = _BLANK.sub("\r", text)
+    text = _BLANK.sub("\r", text)
     if not text.startswith("MSH|^~\\&|"):
         text = recode(text, delimiters, STANDARD)
 

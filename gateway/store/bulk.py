@@ -45,7 +45,9 @@ def _compiled(
         for place, column in enumerate(columns)
         # Both drivers take everything else as it is.
         if isinstance(column.type, sa.Date | Moment)
-        if (convert := column.type.dialect_impl(dialect).bind_processor(dialect))
+        if (process := column.type.dialect_impl(dialect).bind_processor(dialect))
+        # A group's rows share their time.
+        for convert in (lru_cache(maxsize=1)(process),)
         for row in range(count)
     ]
     sql = str(statement.values(rows).compile(dialect=dialect))

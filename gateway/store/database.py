@@ -27,9 +27,17 @@ _POSTGRESQL = {
 }
 
 
-# Every commit dirties the same few index pages, so fewer checkpoints write them fewer times.
-# A statement of many rows keeps an undo log, which would otherwise go to a temporary file.
-_SQLITE_SPEED = ("wal_autocheckpoint=4000", "journal_size_limit=67108864", "temp_store=MEMORY")
+_SQLITE = (
+    # A message dirties a page in each index, so smaller pages and fewer checkpoints write less.
+    "page_size=2048",
+    "wal_autocheckpoint=8000",
+    "journal_size_limit=67108864",
+    "journal_mode=WAL",
+    "synchronous=FULL",
+    "fullfsync=ON",
+    "secure_delete=ON",
+    "temp_store=MEMORY",  # a statement of many rows keeps an undo log
+)
 
 
 class StoreUnavailable(IsopterError):
@@ -121,7 +129,7 @@ class _Turns:
 
 def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
     connection.isolation_level = None  # write() begins its own transactions
-    for pragma in "journal_mode=WAL", "synchronous=FULL", "fullfsync=ON", "secure_delete=ON", *_SQLITE_SPEED:
+    for pragma in _SQLITE:
         connection.execute(f"PRAGMA {pragma}")
 
 

@@ -1,7 +1,7 @@
 """Writing to the record: a message, its facts and "this patient changed" go in one commit."""
 
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cache
 from hashlib import sha256
@@ -28,8 +28,16 @@ encode_fact = msgspec.json.Encoder().encode
 decode_fact = msgspec.json.Decoder(Fact).decode
 
 
-def commit(db: Database, arrivals: Sequence[Arrival], backlog: bool = False) -> list[Receipt]:
-    """Store the arrivals durably, all or none. A body that is already stored is not stored again."""
+def commit(
+    db: Database,
+    arrivals: Sequence[Arrival],
+    backlog: bool = False,
+    written: Callable[[], None] = lambda: None,
+) -> list[Receipt]:
+    """Store the arrivals durably, all or none. A body that is already stored is not stored again.
+
+    `written` is called when nothing is left but to wait for the disk.
+    """
     now = datetime.now(UTC)
     digests = [sha256(arrival.body).digest()[:16] for arrival in arrivals]
     unique = dict(zip(reversed(digests), reversed(arrivals), strict=True))
@@ -66,6 +74,7 @@ def commit(db: Database, arrivals: Sequence[Arrival], backlog: bool = False) -> 
         if linked := [(ids[digest], one) for digest, one in unique.items() if one.kept or one.awaits]:
             awaits = {number: one.awaits for number, one in linked if one.awaits}
             resources.write(db, connection, [row for _, one in linked for row in one.kept], awaits)
+        written()
     receipts = []
     for digest in digests:
         receipts.append(Receipt(ids[digest], digest not in fresh))
