@@ -32,10 +32,10 @@ from tests.support.gateway import TOKEN
 from tests.support.hapi import Hapi
 from workers.deliver import LARGEST_BATCH, Deliverer
 
-FIELDS_A_ROUND = 4000
-ROUNDS = 5  # the first only warms the JVM
+FIELDS_A_ROUND = 1000
+ROUNDS = 3  # the first only warms the JVM
 WRITERS, READERS = 4, 16
-SECONDS = 8
+SECONDS = 3
 REQUESTS = {
     "read": "RiskAssessment/{eye}-rapid-worsening",
     "one patient, one model": "RiskAssessment?patient.identifier={number}&method=rapid-worsening",

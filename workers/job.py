@@ -1,6 +1,7 @@
 """A job that is run until it finds nothing to do: when it is woken, and on a short poll."""
 
 import threading
+import time
 from collections.abc import Callable
 
 import structlog
@@ -20,11 +21,12 @@ class Job:
         self._running = threading.Lock()
         self._woken = threading.Event()
         self._stopping = False
+        self._worked = time.monotonic()
         self._poller = threading.Thread(target=self._poll, name=name, daemon=True)
 
     @property
-    def busy(self) -> bool:
-        return self._running.locked()
+    def idle_seconds(self) -> float:
+        return 0.0 if self._running.locked() else time.monotonic() - self._worked
 
     def start(self) -> None:
         self._poller.start()
@@ -62,6 +64,7 @@ class Job:
     def _run(self) -> None:
         try:
             while not self._stopping and self._step():
+                self._worked = time.monotonic()
                 self.after_step()
         except StoreUnavailable as outage:
             log.warning("store_unavailable", job=self.name, cause=str(outage))

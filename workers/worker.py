@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import socket
+import sys
 from typing import Self
 
 import structlog
@@ -54,6 +55,8 @@ class Worker:
         # Torch's objects live for ever, and walking them would slow every collection.
         gc.freeze()
         gc.set_threshold(50_000)
+        # Each torch call lets go of the interpreter, and would wait 5 ms to get it back from another job.
+        sys.setswitchinterval(0.0002)
         for job in self._jobs:
             job.start()
         log.info("worker_started", worker=self._name, device=str(self._assessor.bundle.device))
@@ -84,7 +87,7 @@ class Worker:
 
     def _score(self) -> int:
         """One short step of scoring earlier predictions, when there is nothing to assess."""
-        if self.assess.busy:
+        if self.assess.idle_seconds < 1:
             return 0
         for _ in self._scoring:
             return 1
