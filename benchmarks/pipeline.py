@@ -117,7 +117,7 @@ def measure() -> dict[str, dict[str, float]]:
         with running(workers) as gateway:
             backlog(gateway, 1000, "WARM")
             table[name] = {
-                "one message, p99 ms": latency(gateway, 100),
+                "one message, p99 ms": latency(gateway, 200),
                 "an eye's 200th test, ms": latency(gateway, 2, tests=200),
                 "backlog, messages/s": backlog(gateway, 24_000, "B"),
                 **importing(gateway, 16_000, "I"),

@@ -106,7 +106,7 @@ def test_an_unreadable_object_is_held_and_its_sender_is_told_why(db, send, exam)
 
 
 def test_an_outage_is_a_failure_that_the_sender_retries(db, send, exam, monkeypatch):
-    def unavailable(*_):
+    def unavailable(*_, **named):
         raise StoreUnavailable("the disk is full")
 
     with listening(db) as port:

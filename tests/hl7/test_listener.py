@@ -40,7 +40,7 @@ def commits(monkeypatch):
     """Commits wait while this is cleared, as on a slow disk."""
     free, commit = threading.Event(), record.commit
     free.set()
-    monkeypatch.setattr(record, "commit", lambda *arguments: free.wait(60) and commit(*arguments))
+    monkeypatch.setattr(record, "commit", lambda *given, **named: free.wait(60) and commit(*given, **named))
     yield free
     free.set()
 
@@ -166,7 +166,7 @@ def test_a_20_mb_pdf_is_within_the_limits(listener):
 
 
 def test_an_outage_is_never_acknowledged_as_accepted(listener, monkeypatch):
-    def fail(*_):
+    def fail(*_, **named):
         raise StoreUnavailable("down")
 
     peer, silent = listener.connect(), listener.connect()
