@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ml import signs, wording
 from ml.clinical.exams import SECTORS, History
@@ -14,7 +15,13 @@ from ml.estimates import Estimates
 from ml.flags import CENTRAL_FLAG, flags
 from ml.models.bundle import Bundle
 from ml.models.encode import encode
-from ml.models.predictor import MAX_HORIZON_YEARS, MILESTONE_YEARS, MILESTONES_DB, Predictions
+from ml.models.predictor import (
+    MAX_HORIZON_YEARS,
+    MAX_SENSITIVITY_DB,
+    MILESTONE_YEARS,
+    MILESTONES_DB,
+    Predictions,
+)
 from ml.results import (
     HORIZONS,
     Assessment,
@@ -31,11 +38,13 @@ from ml.selection import FIELDS_TO_FOLLOW_10_2, Selection, one_kind_of_md, selec
 from ml.signs import Signs
 
 # Enough to spread the fixed cost of a pass. More gains a CPU nothing, and takes memory.
-_EYES_AT_ONCE = {"cpu": 256, "cuda": 8192}
+EYES_AT_ONCE = {"cpu": 256, "cuda": 8192}
 _PROGRESSION_LEVELS, _RAPID_LEVELS, _CENTRAL_LEVELS = (0.3, 0.5), (0.1, 0.1), (0.2, 0.5)
 # Of progression, rapid worsening, acceleration and a central defect. No validation here can vouch for more.
 _LEAST_CHANCE, _GREATEST_CHANCE = 0.001, (0.995, 0.97, 0.995, 0.97)
 _THIN_GCIPL_UM = 65
+# Most of an assessment is sensitivities. Sharing these few floats is much faster than making each anew.
+_TENTHS = (np.arange(MAX_SENSITIVITY_DB * 10 + 1) / 10).astype(object)
 _NO_FIELD = "There is no usable visual field."
 
 
@@ -57,6 +66,16 @@ def _rounded(values: Floats, decimals: int) -> list[Any]:
     return listed
 
 
+def _sensitivities(intervals: Floats) -> NDArray[np.object_]:
+    """(..., places, 3) to (..., 3, places), rounded to a tenth of a dB."""
+    return _TENTHS.take((intervals.swapaxes(-1, -2) * 10).round().astype(np.intp))
+
+
+def _on_grid(points: NDArray[np.object_]) -> NDArray[np.object_]:
+    upper, lower = BLIND_SPOT[Pattern.P24_2]
+    return np.insert(points, [upper, lower - 1], None, axis=-1)
+
+
 def _rows(found: Predictions) -> list[_Row]:
     rates = np.stack([found.md, found.rate, found.recent_rate, found.vfi_rate], 1)
     chances = np.stack([found.progression, found.rapid, found.acceleration, found.central_defect], 1)
@@ -75,19 +94,11 @@ def _rows(found: Predictions) -> list[_Row]:
         _rounded(found.drivers, 3),
         _rounded(found.milestones.clip(_LEAST_CHANCE, 0.99), 3),
         _rounded(found.md_forecast, 2),
-        _rounded(found.point_forecast.swapaxes(-1, -2), 1),
-        _rounded(found.point_rates.swapaxes(-1, -2), 2),
-        _rounded(found.central.swapaxes(-1, -2), 1),
+        _on_grid(_sensitivities(found.point_forecast)).tolist(),
+        _on_grid((found.point_rates.swapaxes(-1, -2).round(2) + 0.0).astype(object)).tolist(),
+        _sensitivities(found.central).tolist(),
     )
     return list(map(_Row._make, zip(*columns, strict=True)))
-
-
-def _on_grid(parts: list[list[float | None]]) -> PointIntervals:
-    upper, lower = BLIND_SPOT[Pattern.P24_2]
-    for part in parts:
-        part.insert(upper, None)
-        part.insert(lower, None)
-    return PointIntervals(*parts)
 
 
 def _ten_two_rates(selections: list[Selection], bundle: Bundle) -> dict[int, Interval]:
@@ -162,10 +173,10 @@ def _assessment(
             "md_rate": found.rate,
             "recent_md_rate": found.recent_rate,
             "vfi_rate": None if chosen.scale is Pattern.P10_2 else Interval(*row.rates[3]),
-            "point_rates": _on_grid(row.point_rates) if seen.has_points else None,
+            "point_rates": PointIntervals(*row.point_rates) if seen.has_points else None,
             "progression": Risk(found.progression, progression),
             "forecast": [
-                Forecast(years, Interval(*md), _on_grid(points) if seen.has_points else None)
+                Forecast(years, Interval(*md), PointIntervals(*points) if seen.has_points else None)
                 for years, md, points in zip(horizons, row.md_forecast, row.point_forecast, strict=True)
             ],
             "milestones": [
@@ -217,7 +228,7 @@ def assess(
     if not all(0 <= years <= MAX_HORIZON_YEARS for years in horizons):
         raise IsopterError(f"A forecast's horizon must be from 0 to {MAX_HORIZON_YEARS:.0f} years.")
     horizons = [float(years) for years in horizons]
-    size = _EYES_AT_ONCE["cpu" if bundle.device == "cpu" else "cuda"]
+    size = EYES_AT_ONCE["cpu" if bundle.device == "cpu" else "cuda"]
     return [
         assessment
         for start in range(0, len(histories), size)

@@ -1,16 +1,16 @@
 """What the networks see of a whole eye: statistics of its series, whatever their number and spacing."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ml.models import trend
 from ml.models.encode import Batch
 from ml.models.field_features import Points
-from ml.models.series import Line, Series
+from ml.models.series import Line, Series, sent
 from ml.models.trend import Evidence, Posterior
 
 # The eye's features come in these groups, in this order, so that a result can be laid at a group's door.
@@ -36,14 +36,9 @@ class Observed(NamedTuple):
 
 def observe(batch: Batch, device_md_offset: Tensor) -> Observed:
     """On the device of `device_md_offset`, and in its precision."""
-
-    def tensor(array: ArrayLike) -> Tensor:
-        return torch.as_tensor(array).to(device_md_offset)
-
+    tensor = partial(sent, like=device_md_offset)
     eyes, tests, scans = len(batch.eyes.age), batch.tests, batch.scans
-    series, scan_series = (
-        Series(tensor(table.eye).long(), tensor(table.years), eyes) for table in (tests, scans)
-    )
+    series, scan_series = (Series(tensor(table.eye), tensor(table.years), eyes) for table in (tests, scans))
     indices = tensor(np.column_stack([tests.md, tests.psd, tests.vfi]))
     others = series.line(indices[:, 1:], gaps=True)
     rnfl = scan_series.line(tensor(scans.above_floor_um)[:, None]).column(0)
@@ -79,8 +74,8 @@ def _robust_fits(series: Series, values: Tensor) -> Tensor:
 
     One bad day can mask or mimic a least-squares trend, and these scores see past it.
     """
-    rates = values.new_tensor(_TRIAL_RATES).repeat(len(_TRIAL_NOISES))
-    variance = values.new_tensor(_TRIAL_NOISES).repeat_interleave(len(_TRIAL_RATES)) ** 2
+    rates = sent(_TRIAL_RATES, values).repeat(len(_TRIAL_NOISES))
+    variance = sent(_TRIAL_NOISES, values).repeat_interleave(len(_TRIAL_RATES)) ** 2
     residuals = values - rates * series.years
     weights = torch.ones_like(residuals)
     for _ in range(3):

@@ -13,7 +13,7 @@ from ml.clinical.norms import ADULT_AGE, REFERENCE_AGE
 from ml.models import places
 from ml.models.encode import Batch
 from ml.models.places import CENTRE, WIDE, averaging, likeness
-from ml.models.series import Series
+from ml.models.series import Series, sent
 
 MEMORY_YEARS = 2.5
 POINT_FEATURES = 26
@@ -98,8 +98,7 @@ class Geometry(nn.Module):
         )
 
     def points(self, batch: Batch, age: Tensor) -> Points:
-        eye, *columns = (torch.as_tensor(column, device=age.device) for column in batch.fields)
-        years, td, measured = (column.to(age) for column in columns)
+        eye, years, td, measured = (sent(column, age) for column in batch.fields)
         td, series, normal = td.clamp(*_TD_RANGE_DB), Series(eye, years, len(age)), self.normal(age)
         tests, last_years = series.tests[:, None].to(age), series.back(series.years, 0)
         has, mean = tests.clamp(max=1), series.total(td) / tests.clamp(min=1)
@@ -140,7 +139,7 @@ class Geometry(nn.Module):
         trend += [z.clamp(max=0).square().mean(1), z.clamp(min=0).square().mean(1)]
         trend += [clustered.amin(1) / 4, clustered.amax(1) / 4, (slope * (1 - seeing)).mean(1)]
         return Points(
-            features=features.permute(1, 2, 0).contiguous(),
+            features=features.permute(1, 2, 0),
             recent=recent,
             last=last,
             measured=measured,
@@ -159,8 +158,8 @@ class Geometry(nn.Module):
     def central(self, batch: Batch, points: Points, rate: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Features of each 10-2 place and of the eye, and a first guess at each place's deviation."""
         recent, has_wide = points.recent, points.tests.clamp(max=1)[:, None]
-        own = torch.as_tensor(batch.eyes.central_td).to(rate).clamp(*_TD_RANGE_DB)
-        since = -torch.as_tensor(batch.eyes.central_years).to(rate).nan_to_num()[:, None].clamp(-15, 0)
+        own = sent(batch.eyes.central_td, rate).clamp(*_TD_RANGE_DB)
+        since = -sent(batch.eyes.central_years, rate).nan_to_num()[:, None].clamp(-15, 0)
         known, own = (~own.isnan()).to(rate), own.nan_to_num()
         support = known @ self.centre_near
         around = own @ self.centre_near / (support + 1e-6)
@@ -182,4 +181,4 @@ class Geometry(nn.Module):
         features = torch.cat([torch.stack(levels) / 8, nearest / 8, torch.stack(planes)])
         drift = (since * rate[:, None]).asinh()
         whole = [recent / 16, has_wide, 1 / points.tests.clamp(min=1)[:, None], since.log1p(), drift]
-        return features.permute(1, 2, 0).contiguous(), torch.cat(whole, 1), guess
+        return features.permute(1, 2, 0), torch.cat(whole, 1), guess

@@ -37,9 +37,18 @@ class PlaceNetwork(nn.Module):
 
     def forward(self, features: Tensor, whole: Tensor) -> tuple[Tensor, Tensor]:
         """(eyes, places, features) and (eyes, whole) to each place's outputs and its state."""
-        state = self.local(features).add_(self.place).add_(self.whole(whole)[:, None]).relu_()
-        state = self.mix(state).add_(self.pooled(state.mean(1))[:, None]).relu_()
-        return self.head(state), state
+        # Computed as (width, eyes, places), in which a CPU multiplies such narrow layers twice as fast.
+        state = _layer(self.local, features.permute(2, 0, 1)).add_(self.place.T.contiguous()[:, None])
+        state = state.add_(self.whole(whole).T[..., None]).relu_()
+        state = _layer(self.mix, state).add_(self.pooled(state.mean(2).T).T[..., None]).relu_()
+        outputs = _layer(self.head, state).add_(self.head.bias[:, None, None])
+        return outputs.permute(1, 2, 0), state.permute(1, 2, 0)
+
+
+def _layer(linear: nn.Linear, planes: Tensor) -> Tensor:
+    """Its weights alone, over the first axis."""
+    out: Tensor = torch.tensordot(linear.weight, planes, 1)
+    return out
 
 
 class Committee(nn.Module):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +12,7 @@ from ml.models.encode import Batch
 from ml.models.features import GROUPS, Observed
 from ml.models.field_features import Geometry, Points
 from ml.models.heads import CentralInputs, CentralNet, ChangeNet, ForecastNet, Inputs, MdNet, RapidNet
+from ml.models.series import sent
 from ml.models.trend import RNFL_NOISE_UM, Z_90, Posterior, Trend
 from ml.results import RAPID_DB_PER_YEAR
 
@@ -62,7 +62,7 @@ def _milestones(now: Tensor, measured_then: Tensor, noise: Tensor) -> Tensor:
     # A true value has none of a test's noise.
     true_sides = torch.maximum(sides**2 - (Z_90 * noise[:, None]) ** 2, sides**2 / 4).sqrt() * sides.sign()
     both = torch.stack([now, measured_then[:, :1] + true_sides])[:, :, None]
-    return _chance_below(now.new_tensor(MILESTONES_DB), both).amax(0)
+    return _chance_below(sent(MILESTONES_DB, now), both).amax(0)
 
 
 def _reach_down(interval: Tensor, to: Tensor, eyes: Tensor) -> Tensor:
@@ -120,9 +120,13 @@ class Predictor(nn.Module):
 
     @torch.inference_mode()
     def predict(self, batch: Batch, horizons: Sequence[float]) -> Predictions:
+        return Predictions(**{name: part.cpu().numpy() for name, part in self(batch, horizons).items()})
+
+    def forward(self, batch: Batch, horizons: Sequence[float]) -> dict[str, Tensor]:
+        """The parts of `Predictions`, still on the device. Nothing here waits for it."""
         seen = self.observe(batch)
         posterior, points, inputs = self.read(batch, seen)
-        years = seen.age.new_tensor([*horizons, MILESTONE_YEARS]).expand(len(seen.age), -1)
+        years = sent([*horizons, MILESTONE_YEARS], seen.age).expand(len(seen.age), -1)
         level, md, forecast = (
             posterior.level,
             self.md(inputs, years).mean(0),
@@ -145,7 +149,7 @@ class Predictor(nn.Module):
         central_td = central[..., 0].clamp(min=0) - self.geometry.normal(seen.age, central=True)
         rnfl = seen.evidence.rnfl
         rnfl_error = rnfl.residual_sd(RNFL_NOISE_UM, 2) / (rnfl.spread + 1e-9).sqrt()
-        parts = {
+        return {
             "md": level.clamp(min=LOWEST_MD_DB),
             "rate": posterior.rate,
             "recent_rate": posterior.recent,
@@ -168,4 +172,3 @@ class Predictor(nn.Module):
             "psd_rate": seen.psd.slope(0.5),
             "rnfl": torch.stack([rnfl.slope(), rnfl_error, rnfl.mean - rnfl.slope(1) * rnfl.mean_years], 1),
         }
-        return Predictions(**{name: np.asarray(part.cpu()) for name, part in parts.items()})

@@ -2,8 +2,16 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
+
+
+def sent(values: ArrayLike, like: Tensor) -> Tensor:
+    """To the device of `like`, without waiting for it, and in its precision unless they are integers."""
+    found = torch.from_numpy(np.asarray(values))
+    return found.to(like.device, like.dtype if found.is_floating_point() else None, non_blocking=True)
 
 
 class Line(NamedTuple):
@@ -35,7 +43,8 @@ class Series:
 
     def __init__(self, eye: Tensor, years: Tensor, eyes: int) -> None:
         self.eye, self.years, self.eyes = eye, years[:, None], eyes
-        self.tests = torch.bincount(eye, minlength=eyes)
+        # Not bincount, which would wait for a GPU to say how long its answer is.
+        self.tests = eye.new_zeros(eyes).index_add_(0, eye, torch.ones_like(eye))
         self._end = self.tests.cumsum(0)
 
     def total(self, values: Tensor) -> Tensor:

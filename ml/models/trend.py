@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ml.models.encode import CONTEXT
 from ml.models.networks import Widened
-from ml.models.series import Line, Series
+from ml.models.series import Line, Series, sent
 
 QUANTILES = (0.5, 0.05, 0.95)  # the order of every interval: estimate, low, high
 Z_90 = 1.6449
@@ -78,7 +78,7 @@ def evidence(
     mid_age = (age + line.mean_years).nan_to_num(64).clamp(20, 95)
     covariates = [level / 8 + 0.5, (level / 3).asinh(), psd.mean.clamp(1, 16).log() - 1.3 * has_psd, has_psd]
     covariates += [(mid_age - 64) / 14, has_age]
-    usual, spread = md.new_tensor(_CONTEXT_SCALES).T
+    usual, spread = sent(_CONTEXT_SCALES, md).T
     context = torch.cat([context, torch.where(rnfl.tests > 0, rnfl.mean, torch.nan)[:, None]], 1)
     standard = ((context - usual) / spread).nan_to_num().clamp(-3, 3)
     return Evidence(line, torch.stack(covariates, 1), standard, rnfl, _bend(series, md, line))
@@ -103,6 +103,7 @@ def _normal_interval(mean: Tensor, variance: Tensor) -> Tensor:
 
 class Trend(Widened):
     edges: Tensor
+    bends: Tensor
 
     def __init__(self) -> None:
         super().__init__()
@@ -110,6 +111,7 @@ class Trend(Widened):
         edges = (torch.arange(-72, 57, dtype=torch.float64) / 16).sinh()
         self.register_buffer("edges", (edges / edges[72 - 32].abs()).float(), persistent=False)
         self.rapid_cells = 72 - 32
+        self.register_buffer("bends", torch.cat([torch.zeros(1), torch.linspace(-7.9, 4.1, 61)]), False)
         self.prior = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, _COMPONENTS + 1))
         self.centres = nn.Parameter(torch.tensor([0.0, -0.2, -0.6, -1.0]))
         self.log_widths = nn.Parameter(torch.tensor([-3.0, -2.3, -1.5, -0.5]))
@@ -158,7 +160,7 @@ class Trend(Widened):
 
     def _quantiles(self, mass: Tensor) -> Tensor:
         below = mass.cumsum(1)
-        wanted = mass.new_tensor(QUANTILES).expand(len(mass), -1).contiguous()
+        wanted = sent(QUANTILES, mass).expand(len(mass), -1).contiguous()
         cell = torch.searchsorted(below, wanted).clamp(max=mass.shape[1] - 1)
         short = (below.gather(1, cell) - wanted) / mass.gather(1, cell)
         return self.edges[cell + 1] - short * self.edges.diff()[cell]
@@ -166,7 +168,7 @@ class Trend(Widened):
     def _changes(self, seen: Evidence, shape: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         """The sizes that a change of rate may have, and their posterior mass. The first is no change."""
         information, cross, _, _, testable = seen.bend.T
-        sizes = torch.cat([self.edges.new_zeros(1), torch.linspace(-7.9, 4.1, 61).to(self.edges)])
+        sizes = self.bends
         slab = (-0.5 * ((sizes[1:] - BEND_MEAN) / BEND_SD) ** 2).softmax(0)
         prior = torch.cat([slab.new_full((1,), 1 - BEND_CHANCE), BEND_CHANCE * slab]).log()
         squares = seen.md.residual_squares()[:, None] - 2 * cross[:, None] * sizes
@@ -194,7 +196,7 @@ class Trend(Widened):
         level_variance = noise / md.tests.clamp(1, MAX_EFFECTIVE_TESTS) + variance * md.mean_years**2
         # Each side of the overall interval widens by the doubt about a change.
         doubt = (Z_90 * to_recent) ** 2 * change_variance
-        sides = ((rate - rate[:, :1]) ** 2 + doubt[:, None]).sqrt() * rate.new_tensor([0, -1, 1])
+        sides = ((rate - rate[:, :1]) ** 2 + doubt[:, None]).sqrt() * sent([0, -1, 1], rate)
         return Posterior(
             rate=rate,
             mean=mean,
