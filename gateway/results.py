@@ -23,6 +23,7 @@ FLAG_MODELS = {
     FlagCode.PROGRESSION: Model.PROGRESSION,
     FlagCode.CENTRAL_LOSS: Model.CENTRAL_FIELD,
 }
+_URGENCY = {code: len(FlagCode) - order for order, code in enumerate(FlagCode) if code in NEEDS_REVIEW}
 
 
 class Destination(StrEnum):
@@ -106,6 +107,5 @@ def task_state(
 
 def urgency(assessment: Assessment) -> float:
     """The most pressing flag for review decides; the risk of rapid worsening orders eyes that share it."""
-    flags = flags_for_review(assessment)
-    rank = max((len(FlagCode) - order for order, code in enumerate(FlagCode) if code in flags), default=0)
+    rank = max([_URGENCY.get(flag.code, 0) for flag in assessment.flags], default=0)
     return rank + (assessment.rapid_worsening.probability if assessment.rapid_worsening else 0.0)

@@ -1,7 +1,7 @@
 """From every version of every report to the exams as they now stand, whatever the order of arrival."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import date, datetime
 
 import msgspec
@@ -33,7 +33,10 @@ class ChartExam(Struct):
 
     @property
     def source(self) -> str | None:
-        return next((report.source for report in self.reports if report.source), None)
+        for report in self.reports:
+            if report.source:
+                return report.source
+        return None
 
 
 def about(report: Report) -> Exam | Findings:
@@ -70,26 +73,35 @@ def observation_id(report: Report) -> str:
     return f"{report.patient.id}-{_exam_id(report)}"
 
 
-def current_exams(reports: Iterable[Report]) -> tuple[list[ChartExam], bool]:
+def current_exams(reports: Sequence[Report]) -> tuple[list[ChartExam], bool]:
     """The exams, and whether every correction could be applied."""
     by_key = defaultdict(list)
     for report in reports:
         by_key[report.key].append(report)
-    orders, pieces = [], []
+    exams, orders, pieces = [], [], []
     for versions in by_key.values():
-        if all(version.part_of is None for version in versions):
+        if len(versions) == 1 and (only := versions[0]).exam and only.status is not Status.WITHDRAWN:
+            exams.append(_first_version(only, only.exam))
+        elif all(version.part_of is None for version in versions):
             orders.append(_Order(versions))
         elif (last := max(versions, key=_precedence)).status is not Status.WITHDRAWN:
             if last.part_of is None:
                 orders.append(_Order([last]))
             else:
                 pieces.append(last)
-    exams = [exam for order in orders for exam in order.standing()]
+    exams += [exam for order in orders for exam in order.standing()]
     assembled, paired = assemble(pieces)
     exams += [_of_pieces(exam, parts) for exam, parts in assembled]
-    for exam in exams:
-        exam.copies += sorted({v.formerly for part in exam.reports for v in by_key[part.key] if v.formerly})
+    if any(report.formerly for report in reports):
+        for exam in exams:
+            exam.copies += sorted({v.formerly for r in exam.reports for v in by_key[r.key] if v.formerly})
     return exams, paired and all(order.whole for order in orders)
+
+
+def _first_version(report: Report, exam: Exam) -> ChartExam:
+    name = _exam_id(report)
+    exam = msgspec.structs.replace(exam, id=name)
+    return ChartExam(exam, f"{report.patient.id}-{name}", report.status, [report])
 
 
 def _of_pieces(exam: Exam, pieces: list[Report]) -> ChartExam:
@@ -182,10 +194,7 @@ class _Order:
                 target.status = report.status
                 target.reports = [*target.reports, report] if report.exam is None else [report]
             if not targets:
-                exam = report.exam or (report.patch or Findings()).exam()
-                name = _exam_id(report)
-                exam = msgspec.structs.replace(exam, id=name)
-                self.exams.append(ChartExam(exam, f"{report.patient.id}-{name}", report.status, [report]))
+                self.exams.append(_first_version(report, report.exam or (report.patch or Findings()).exam()))
         except Unreadable:
             self.whole = False
             # The sender has said that the earlier version is wrong, so it must not be used meanwhile.

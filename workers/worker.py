@@ -54,7 +54,9 @@ class Worker:
     def __enter__(self) -> Self:
         # Torch's objects live for ever, and walking them would slow every collection.
         gc.freeze()
-        gc.set_threshold(50_000)
+        gc.set_threshold(200_000)  # more than a batch makes, and all of that goes when the batch ends
+        # glibc then keeps twice this much between batches, and does not fault it in again (mallopt(3)).
+        torch.empty(31 * 2**20, dtype=torch.uint8)
         # Each torch call lets go of the interpreter, and would wait 5 ms to get it back from another job.
         sys.setswitchinterval(0.0002)
         for job in self._jobs:

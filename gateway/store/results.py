@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Mapping, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from functools import cache
 from hashlib import sha256
 from typing import Any
@@ -17,12 +17,12 @@ from gateway.store.database import Database
 from gateway.store.queue import PATIENTS, Lease
 from gateway.store.schema import eyes, outbox, patients, results
 from gateway.store.worklist import searchable
-from ml.clinical.exams import DAYS_PER_YEAR
 from ml.results import Model
 
 _encode = msgspec.json.Encoder(order="deterministic").encode
 _INSERT_RESULT = results.insert()
 _decode = msgspec.json.Decoder(Result).decode
+_RISK_COLUMNS = [(model, model.name.lower(), f"{model.name.lower()}_level") for model in Model]
 _CURRENT = sa.select(results).join(
     eyes, (eyes.c.id == results.c.eye_id) & (eyes.c.version == results.c.version)
 )
@@ -151,7 +151,6 @@ def _write(
 
 def _searchable(result: Result) -> dict[str, Any]:
     found = result.assessment
-    wait = found.next_test_months
     row = {
         "patient_id": result.patient.id,
         "eye": found.eye.value,
@@ -159,9 +158,7 @@ def _searchable(result: Result) -> dict[str, Any]:
         "withdrawn": result.withdrawn,
         "deceased": result.deceased,
         "last_test": found.last_test,
-        "next_test": None
-        if wait is None
-        else (found.last_field or found.last_test) + timedelta(round(wait * DAYS_PER_YEAR / 12)),
+        "next_test": found.next_test,
         "md": found.md.estimate if found.md else None,
         "md_rate": found.md_rate.estimate if found.md_rate else None,
         "preliminary": found.central_field is not None and found.central_field.preliminary,
@@ -170,10 +167,9 @@ def _searchable(result: Result) -> dict[str, Any]:
         "task": result.task and result.task.value,
         "urgency": urgency(found),
     }
-    for model in Model:
-        risk, column = None if result.withdrawn else found.risk(model), model.name.lower()
-        row[column] = risk.probability if risk else None
-        row[f"{column}_level"] = risk.level.value if risk else None
+    for model, probability, level in _RISK_COLUMNS:
+        risk = None if result.withdrawn else found.risk(model)
+        row[probability], row[level] = (risk.probability, str(risk.level)) if risk else (None, None)
     return row
 
 
