@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection
 from datetime import UTC, datetime
-from enum import StrEnum
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,6 +10,7 @@ from msgspec import Struct
 
 from gateway.messages import State
 from gateway.results import Destination, eye_id
+from gateway.states import Work as Work
 from gateway.store import record, results
 from gateway.store.audit import PATIENT_ID
 from gateway.store.database import Database
@@ -19,12 +19,6 @@ from gateway.store.queue import PARKED, PATIENTS, Lease
 from gateway.store.schema import eyes, facts, messages, outbox, patients
 from gateway.store.status import HELD
 from ml.clinical.exams import Eye
-
-
-class Work(StrEnum):
-    MESSAGE = "message"
-    EYE = "eye"
-    DELIVERY = "delivery"
 
 
 class Parked(Struct):
@@ -36,7 +30,7 @@ class Parked(Struct):
     patient_id: str | None = None
 
 
-_BATCH = 500  # messages in one transaction, which ACKs may have to wait for
+_BATCH = 500  # rows in one transaction, which ACKs may have to wait for
 _DELIVERY = outbox.c.destination + ":" + outbox.c.eye_id
 _PARKED_DELIVERY = (outbox.c.revision > outbox.c.delivered) & (outbox.c.not_before == PARKED)
 
@@ -91,7 +85,7 @@ def dismiss(db: Database, work: Work, ids: Collection[str] | None = None) -> int
     if work is Work.MESSAGE:
         return _dismiss_messages(db, ids)
     if work is Work.EYE:
-        return _dismiss_eyes(db, ids)
+        return sum(iter(lambda: _dismiss_eyes(db, ids), 0))
     return sum(_unpark(db, outbox.c.eye_id, one, delivered=outbox.c.revision) for one in _deliveries(ids))
 
 
@@ -131,9 +125,11 @@ def _dismiss_messages(db: Database, ids: Collection[str] | None) -> int:
 
 
 def _dismiss_eyes(db: Database, ids: Collection[str] | None) -> int:
-    """The eye's last result is behind its exams, so it is withdrawn until the patient's next change."""
+    """One batch. An eye's result is behind its exams, so it is withdrawn until the patient's next change."""
     with db.read() as connection:
-        rows = {row.id: row for row in connection.execute(sa.select(patients).where(_eyes(ids)))}
+        rows = {
+            row.id: row for row in connection.execute(sa.select(patients).where(_eyes(ids)).limit(_BATCH))
+        }
         of_these = sa.select(eyes.c.id).where(eyes.c.patient_id.in_(rows))
         destinations = sa.select(outbox.c.destination).where(outbox.c.eye_id.in_(of_these)).distinct()
         sent_to = [Destination(name) for name in connection.scalars(destinations)]
