@@ -1,5 +1,6 @@
 """Where results go: to a FHIR server, and as ORU^R01 over MLLP for systems without one."""
 
+import ssl
 from collections.abc import Iterator, Sequence
 
 import msgspec
@@ -49,6 +50,13 @@ class OruSettings(Section):
     oru_ca_file: FilePath | None = None
     oru_client_certificate: FilePath | None = None  # PEM, with its key
 
+    def tls(self) -> ssl.SSLContext | None:
+        files = self.oru_ca_file, self.oru_client_certificate
+        secure = (
+            (any(files) or not is_loopback(self.oru_host or "")) if self.oru_tls is None else self.oru_tls
+        )
+        return client_tls(*files) if secure else None
+
 
 class OruSender:
     destination = Destination.MLLP
@@ -57,11 +65,7 @@ class OruSender:
     def __init__(self, db: Database, own: OruSettings, models: frozenset[Model]) -> None:
         assert own.oru_host
         self._db, self._own, self._models = db, own, models
-        files = own.oru_ca_file, own.oru_client_certificate
-        secure = (any(files) or not is_loopback(own.oru_host)) if own.oru_tls is None else own.oru_tls
-        self._client = Client(
-            own.oru_host, own.oru_port, client_tls(*files) if secure else None, _ACK_SECONDS
-        )
+        self._client = Client(own.oru_host, own.oru_port, own.tls(), _ACK_SECONDS)
         # Not the address: an interface engine that moves does not want every result again.
         self.target = repr((own.oru_application, own.oru_facility, sorted(map(str, models))))
 

@@ -93,6 +93,11 @@ def patient_ids(db: Database, number: str) -> list[str]:
         return list(connection.scalars(numbered(number)))
 
 
+def is_sender(sender: sa.ColumnElement[str], name: str) -> sa.ColumnElement[bool]:
+    """HL7 senders are "APPLICATION|FACILITY", and the application alone names all its facilities."""
+    return (sender + "|").istartswith(f"{name}|", autoescape=True)
+
+
 def conditions(selection: Selection) -> list[sa.ColumnElement[bool]]:
     c = messages.c
     chosen: list[sa.ColumnElement[bool]] = []
@@ -101,7 +106,7 @@ def conditions(selection: Selection) -> list[sa.ColumnElement[bool]]:
     if selection.until:
         chosen.append(c.received < selection.until)
     if selection.sender:
-        chosen.append(sa.func.lower(c.sender) == sa.func.lower(selection.sender))
+        chosen.append(is_sender(c.sender, selection.sender))
     if selection.state:
         chosen.append(HELD if selection.state is State.HELD else c.state == selection.state.value)
     if selection.control_id:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from gateway.messages import State
 from gateway.store.database import Database
-from gateway.store.messages import Message, Selection, conditions, find
+from gateway.store.messages import Message, Selection, conditions, find, is_sender
 from gateway.store.schema import Moment, facts, messages, patients
 from gateway.store.status import HELD
 
@@ -110,9 +110,10 @@ def newest(db: Database, selection: Selection, most: int, before: int | None = N
             first, last = connection.execute(ends).one()
             chosen.append(c.id.between(first or 0, last or 0))
         if selection.sender:
-            chosen.append(
-                c.sender.in_([n for n in _names(connection) if n.lower() == selection.sender.lower()])
-            )
+            # The few names are matched first, so that the index on them serves.
+            matches = sa.select(is_sender(sa.bindparam("name", type_=sa.Text), selection.sender))
+            names = [name for name in _names(connection) if connection.scalar(matches, {"name": name})]
+            chosen.append(c.sender.in_(names))
         query = sa.select(c.id).where(*chosen, *([number < before] if before else []))
         ids = tuple(connection.scalars(query.order_by(number.desc()).limit(most)))
     return find(db, Selection(ids=ids), most)[::-1]
