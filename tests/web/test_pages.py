@@ -7,6 +7,7 @@ from datetime import date, timedelta
 import pytest
 from msgspec.structs import replace
 
+from gateway.facts import Report
 from gateway.files import Files
 from gateway.hl7.writer import oru
 from gateway.identity import PatientId
@@ -20,6 +21,7 @@ from ml.results import Flag, FlagCode
 from ml.simulate.patients import Story
 from tests.support import fhir_input
 from tests.support.console import Clinic, falling
+from tests.support.facts import arrival
 from tests.support.gateway import Gateway
 from tests.support.opv import encoded, opv
 from tests.support.orus import fields, new_patient
@@ -49,9 +51,29 @@ def test_every_kind_of_eye_has_all_its_pages(clinic, kind):
     exam, message = f"{patient.url}/exams/{entry.observation_id}", f"/console/messages/{entry.messages[0]}"
     for url in patient.url, f"{patient.url}/report", f"/?q={patient.number}", exam, message:
         text = clinic.gateway.http.get(url).raise_for_status().text
+        assert "could not be analysed" not in text and "Not drawn" not in text
         assert patient.number in text and not re.search(
             r"\b(nan|None)\b(?! received)", re.sub('href=".*?"', "", text)
         )
+
+
+def test_an_exam_that_crashes_the_analysis_leaves_the_other_eye_and_can_be_excluded(clinic):
+    patient = clinic.admit([*falling(eye=Eye.OS), *fields(3)])
+    get = lambda url: clinic.gateway.http.get(url).raise_for_status().text  # noqa: E731
+    # No reader would let three points through as a 24-2.
+    poison = Exam(Eye.OD, date.today() - timedelta(9), pattern=Pattern.P24_2, sensitivity=(1.0, 2.0, 3.0))
+    poison = replace(poison, values={"md": -9})
+    record.commit(clinic.db, [arrival(Report(patient=patient.who, key="poison", exam=poison))])
+    (name,) = (e.observation_id for e in patient.chart.exams if e.exam.day == poison.day)
+    exam, listed = f"{patient.url}/exams/{name}", f"/?q={patient.number}"
+    for url in patient.url, f"{patient.url}/report":
+        assert re.search(r"could not be analysed.</b> \w+Error", get(url)) and "Likely worsening" in get(url)
+    assert exam in get(patient.url) and "Exclude this test" in get(exam) and patient.url in get(listed)
+
+    clinic.signed_in("review").act(f"{patient.url}/exclude", exam=name, note="Garbled")
+    assert [test.day for test in patient.result().assessment.left_out] == [poison.day]
+    assert "could not be" not in get(patient.url) and "Not drawn" not in get(listed)
+    assert "Include it again" in get(exam)
 
 
 def test_a_long_series_shows_its_baselines_and_newest_fields_and_the_rest_on_request(clinic):

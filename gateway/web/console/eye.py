@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from datetime import date, timedelta
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+import structlog
 from msgspec.structs import replace
 
 from gateway.chart import Chart, ChartExam
@@ -14,14 +15,16 @@ from gateway.web.console import wording
 from ml.clinical.analysis import Field, analyse
 from ml.clinical.anatomy import sectors
 from ml.clinical.events import BASELINE_TESTS
-from ml.clinical.exams import DAYS_PER_YEAR, QUADRANTS, SECTORS, Exam, Eye, History, Kind, Surgery
+from ml.clinical.exams import QUADRANTS, SECTORS, Exam, Eye, History, Kind, Surgery
 from ml.clinical.grids import Pattern
 from ml.clinical.indices import SEVERELY_DEPRESSED_MD
 from ml.clinical.norms import normal
 from ml.clinical.series import Source, is_standard
 from ml.clinical.trends import Trend, oct_trends
 from ml.results import Assessment, Interval
-from ml.selection import Reason, select
+from ml.selection import SCAN_REASONS, Reason, select
+
+log = structlog.get_logger()
 
 _LEAF = 28
 _LETTERS = ("T", "ST", "SN", "N", "IN", "IT")
@@ -36,7 +39,6 @@ _SERVES = (
 _QUADRANT_OF = ("temporal", "superior", "superior", "nasal", "inferior", "inferior")
 # As DICOM counts them: 3 is nasal in both eyes.
 _HOURS = dict(zip(QUADRANTS, ((11, 12, 1), (2, 3, 4), (5, 6, 7), (8, 9, 10)), strict=True))
-_SCAN_FAULTS = {Reason.WEAK_SIGNAL, Reason.ARTEFACT, Reason.OTHER_SCANNER}
 
 
 @dataclass
@@ -101,7 +103,7 @@ class EyeView:
         # The plain regression rests on the very tests that the models read, so the two can be compared.
         self.analysis = analyse(replace(history, baseline=None), unused)
         self.entries = [entry for entry in chart.exams if entry.exam.eye is self.eye]
-        reasons = {left.exam: left.reason for left in chosen.left_out if left.reason not in _SCAN_FAULTS}
+        reasons = {left.exam: left.reason for left in chosen.left_out if left.reason not in SCAN_REASONS}
         fields = [entry for entry in self.entries if entry.exam.pattern]
         self.tests = [
             Test(entry, field, None if exam.id in used else reasons.get(exam.id), history.age(exam.day))
@@ -186,7 +188,7 @@ class EyeView:
         reasons = {
             left.exam: left.reason
             for left in self.selection.left_out
-            if left.reason in (*_SCAN_FAULTS, Reason.EXCLUDED, Reason.BEFORE_BASELINE)
+            if left.reason in (*SCAN_REASONS, Reason.EXCLUDED, Reason.BEFORE_BASELINE)
         }
         return [
             (entry, None if entry.exam.id in counted else reasons.get(entry.exam.id))
@@ -245,13 +247,38 @@ class EyeView:
         fields = self.selection.fields
         if not fields:
             return "No field to follow"
-        years = (fields[-1].day - fields[0].day).days / DAYS_PER_YEAR
+        years = self.selection.years
         return wording.count(len(fields), "field") + (f" over {years:.1f} years" if years >= 0.05 else "")
 
 
-def views(chart: Chart, assessments: dict[Eye, Assessment]) -> dict[Eye, EyeView | None]:
-    """Right eye first; None for an eye without exams."""
-    return {
-        eye: EyeView(chart, history, assessments.get(eye)) if (history := chart.history(eye)) else None
-        for eye in Eye
-    }
+@dataclass
+class Fault:
+    """Stands in for an eye whose exams crash the analysis. It is false, as there is nothing to draw."""
+
+    cause: str
+    entries: list[ChartExam]
+    assessment: Assessment | None
+
+    def __bool__(self) -> Literal[False]:
+        return False
+
+
+def view(chart: Chart, eye: Eye, assessment: Assessment | None) -> EyeView | Fault | None:
+    """None for an eye without exams."""
+    if not (history := chart.history(eye)):
+        return None
+    try:
+        return EyeView(chart, history, assessment)
+    except Exception as error:
+        log.exception("analysis_failed")
+        # Excluding the exam at fault mends the eye's result, and so must mend its page.
+        sound = replace(chart, exams=[e for e in chart.exams if e.exam.id not in history.excluded])
+        if history.excluded and (mended := view(sound, eye, assessment)):
+            return mended
+        entries = [entry for entry in chart.exams if entry.exam.eye is eye]
+        return Fault(f"{type(error).__name__}: {error}", entries, assessment)
+
+
+def views(chart: Chart, assessments: dict[Eye, Assessment]) -> dict[Eye, EyeView | Fault | None]:
+    """Right eye first."""
+    return {eye: view(chart, eye, assessments.get(eye)) for eye in Eye}

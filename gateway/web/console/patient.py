@@ -14,7 +14,7 @@ from gateway.store import charts, results, worklist
 from gateway.store.database import Database
 from gateway.web.console import replies, report, wording
 from gateway.web.console.drawing.timeline import timelines
-from gateway.web.console.eye import views
+from gateway.web.console.eye import Fault, view, views
 from gateway.web.console.replies import Reader
 from gateway.web.context import Context
 from ml.clinical.exams import Eye
@@ -117,7 +117,7 @@ def show(
         eyes=eyes,
         versions=now.versions,
         lag=now.lag,
-        timelines=timelines([view for view in eyes.values() if view]),
+        timelines=timelines([seen for seen in eyes.values() if seen]),
         earlier={eye: results.history(gateway.db, eye_id(chart.id, eye)) for eye in Eye},
         decided=decided(chart),
         back=back,
@@ -132,11 +132,11 @@ def exam(
     if chart.merged_into:
         chart = load(gateway.db, chart.merged_into.id)
     entry = chart.exam(observation_id)
-    view = views(chart, {})[entry.exam.eye] if entry else None
-    if entry is None or view is None:
+    if entry is None:
         raise HTTPException(404, "This patient has no such exam. Its sender may have withdrawn or moved it.")
     caller.audit("view-exam", identifiers(chart))
-    alike = [other for other in view.entries if other.exam.kind is entry.exam.kind]
+    seen = view(chart, entry.exam.eye, None)
+    alike = [e for e in chart.exams if (e.exam.eye, e.exam.kind) == (entry.exam.eye, entry.exam.kind)]
     place = alike.index(entry)
     exclusion = chart.exclusions().get(entry.exam.id)
     return replies.page(
@@ -145,8 +145,11 @@ def exam(
         "exam.html",
         chart=chart,
         entry=entry,
-        test=next((test for test in view.tests if test.entry is entry), None),
-        reasons=[left.reason for left in view.selection.left_out if left.exam == entry.exam.id],
+        test=next((test for test in seen.tests if test.entry is entry), None) if seen else None,
+        reasons=[left.reason for left in seen.selection.left_out if left.exam == entry.exam.id]
+        if seen
+        else [],
+        fault=seen if isinstance(seen, Fault) else None,
         exclusion=exclusion,
         previous=alike[place - 1] if place else None,
         following=alike[place + 1] if place + 1 < len(alike) else None,

@@ -11,7 +11,7 @@ from gateway.store import charts, results, worklist
 from gateway.store.database import Database
 from gateway.store.worklist import Order, Row, View
 from gateway.web.console import replies
-from gateway.web.console.eye import EyeView
+from gateway.web.console.eye import view as eye_view
 from gateway.web.console.replies import Filled, Reader
 from gateway.web.context import Context
 from ml.clinical.exams import Eye
@@ -80,9 +80,8 @@ def show(request: Request, gateway: Context, caller: Reader, wanted: Annotated[W
         # An erasure or a withdrawal may have come between these reads.
         if (version := versions.get(row.id)) and not version.result.withdrawn:
             chart, found = loaded.get(row.patient_id), version.result.assessment
-            history = chart.history(Eye(row.eye)) if chart else None
             person = Person(row.family, row.given, row.birth_date, deceased=row.deceased)
-            listed.append((row, person, found, chart and history and EyeView(chart, history, found)))
+            listed.append((row, person, found, chart and eye_view(chart, Eye(row.eye), found)))
     awaited = worklist.awaited(db, wanted.q) if wanted.q else []
     caller.audit("worklist", [*chosen.values(), *awaited], query.view)
     choices = {"views": _VIEWS, "orders": _ORDERS, "flags": list(FlagCode), "wanted": wanted, "query": query}
