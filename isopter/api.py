@@ -53,6 +53,7 @@ class EyeAssessment(Assessment, frozen=True, kw_only=True):
             "rapid_worsening": self.rapid_worsening and self.rapid_worsening.probability,
             "central_defect": self.central_field and self.central_field.probability,
             "flags": " ".join(flag.code for flag in self.flags),
+            "authority": self.authority,
         }
 
 

@@ -87,8 +87,8 @@ def _highest_risk(db: Database) -> Table:
         table.add_row(
             version.result.patient.number,
             found.eye,
-            f"{risk.probability:.0%}" if risk else "",
-            f"{rate.estimate:+.1f} ({rate.low:+.1f} to {rate.high:+.1f}){' lately' * lately}" if rate else "",
+            wording.percent(risk.probability if risk else None),
+            f"{wording.signed(rate.estimate)} ({wording.span(rate)}){' lately' * lately}" if rate else "",
             ", ".join(codes),
         )
     return table

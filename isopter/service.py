@@ -6,6 +6,7 @@ import signal
 from collections.abc import AsyncIterator, Callable
 
 from gateway import server
+from gateway.security import Security
 from gateway.settings import Settings
 from gateway.store.database import Database
 from workers.embedded import Supervisor
@@ -24,6 +25,17 @@ async def running(settings: Settings, db: Database, own_worker: bool = True) -> 
         else:
             wake = _leave_to_the_poll
         yield await stack.enter_async_context(server.running(settings, db, wake))
+
+
+def welcome(settings: Settings, ports: server.Ports) -> str:
+    scheme = "https" if Security().tls_cert else "http"
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    token = "ISOPTER_ADMIN_TOKEN" if settings.admin_token else settings.data_dir / "admin-token"
+    return (
+        f"Console: {scheme}://{host}:{ports.http}/  (sign in with the token in {token})\n"
+        f"HL7:     MLLP on port {ports.mllp}\n"
+        "Press Ctrl-C to stop."
+    )
 
 
 def stop_signal() -> asyncio.Event:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ml.errors import IsopterError
+
 if TYPE_CHECKING:
     from gateway.settings import Settings
     from gateway.store.database import Database
@@ -29,17 +31,26 @@ def settings(**options: object) -> "Settings":
     return Settings()
 
 
+def database(chosen: "Settings") -> "Database":
+    """Never the file that a move left behind: an erasure or a backup there would seem to have worked."""
+    from gateway.store import backup
+    from gateway.store.database import Database
+
+    db = Database.open(chosen)
+    if backup.was_moved(db):
+        db.close()
+        raise IsopterError("This database was moved to PostgreSQL. Set ISOPTER_DATABASE_URL to the new one.")
+    return db
+
+
 def existing_database(data_dir: Path | None) -> "Database":
     """For commands that only make sense on a gateway that has run: a mistyped folder must not look empty."""
-    from gateway.store.database import Database
-    from ml.errors import IsopterError
-
     chosen = settings(data_dir=data_dir)
     if chosen.database_url is None and not (chosen.data_dir / "isopter.db").exists():
         raise IsopterError(
             f"There is no database in {chosen.data_dir}. Give --data-dir, or set ISOPTER_DATABASE_URL."
         )
-    return Database.open(chosen)
+    return database(chosen)
 
 
 def moment(text: str) -> datetime:

@@ -9,7 +9,10 @@ app = typer.Typer()
 
 @app.command()
 def doctor(data_dir: DataDir = None) -> None:
-    """Check the database, broker, FHIR server, certificates, GPU and models, and say what to fix."""
+    """Check a site's set-up, and say what to fix.
+
+    Run it with the gateway's settings. It changes nothing, and exits 1 if a check fails.
+    """
     from gateway.doctor import CHECKS, Level, examine
     from workers.doctor import CHECKS as WORKER_CHECKS
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from isopter.commands.common import DataDir, printable, settings
+from isopter.commands.common import DataDir, database, printable, settings
 from ml.errors import IsopterError
 
 if TYPE_CHECKING:
@@ -19,21 +19,18 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_TABLES = "Tables"
 Paths = Annotated[
     list[Path], typer.Argument(help="Files or folders of HL7, FHIR JSON, DICOM, CSV or Excel.", exists=True)
 ]
-Encoding = Annotated[str, typer.Option(help="Of CSV files, such as cp1252.", rich_help_panel=_TABLES)]
-DateOrder = Annotated[
-    Literal["dmy", "mdy"] | None, typer.Option(help="How to read 01/02/2024.", rich_help_panel=_TABLES)
-]
+Encoding = Annotated[str, typer.Option(help="Of CSV files, such as cp1252.")]
+DateOrder = Annotated[Literal["dmy", "mdy"] | None, typer.Option(help="How to read 01/02/2024 in a table.")]
 Percentages = Annotated[
     Literal["fractions", "points"] | None,
-    typer.Option(help="Whether 0.05 in a column of percentages is 5% or 0.05%.", rich_help_panel=_TABLES),
+    typer.Option(help="Whether 0.05 in a column of percentages is 5% or 0.05%."),
 ]
 Authority = Annotated[
     str | None,
-    typer.Option(help="Whose patient numbers these are, as HL7 names it in PID-3.", rich_help_panel=_TABLES),
+    typer.Option(help="Whose patient numbers a table holds, as HL7 names it in PID-3."),
 ]
 
 
@@ -70,7 +67,7 @@ def assess(
     percentages: Percentages = None,
     authority: Authority = None,
 ) -> None:
-    """Give the gateway's results for the exams in files, with no server and nothing stored."""
+    """Assess the exams in files, with no server and nothing stored."""
     from gateway.files import Files
     from gateway.tables.files import Spelling
     from isopter.api import assess_charts
@@ -114,8 +111,8 @@ def import_files(
     from gateway.files import Files
     from gateway.replay import check_settings
     from gateway.store import audit
-    from gateway.store.database import Database
     from gateway.tables.files import Spelling
+    from gateway.web.console.wording import count
 
     chosen, errors = settings(data_dir=data_dir), _Errors()
     spelling = Spelling.of(encoding, date_order, percentages, authority)
@@ -123,9 +120,9 @@ def import_files(
     found = list(files.find(paths))
     if not found:
         raise IsopterError("There are no files to import.")
-    db = Database.open(chosen)
+    db = database(chosen)
     check_settings(db, chosen)
-    audit.command(db, "import", detail=f"began, with {len(found)} files")
+    audit.command(db, "import", detail=f"began, with {count(len(found), 'file')}")
     named = "default_authority" in chosen.model_fields_set or (authority or "").upper() == "LOCAL"
     job = Import(db, files.readers, None if named else chosen.default_authority)
     console = Console(stderr=True, soft_wrap=True)
@@ -180,21 +177,27 @@ def _table(eyes: Iterable["EyeAssessment"]) -> Iterator[str]:
 
     titles = "Patient", "Eye", "Fields", "Last test", "MD", "dB/year (90%)", "Progression", "Rapid", "Central"
     ranked = sorted(((urgency(eye), _line(eye)) for eye in eyes), key=lambda pair: -pair[0])
-    lines = [(*titles, "Flags"), *(line for _, line in ranked)]
+    lines = [("Authority", *titles, "Flags"), *(line for _, line in ranked)]
+    if len({line[0] for line in lines[1:]}) == 1:  # a number is ambiguous only among several
+        lines = [line[1:] for line in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         yield "  ".join(map(str.ljust, line, widths)).rstrip()
 
 
 def _line(eye: "EyeAssessment") -> tuple[str, ...]:
-    rate, risks = eye.md_rate, (eye.progression, eye.rapid_worsening, eye.central_field)
+    from gateway.web.console import wording
+
+    rate, risks = wording.rate(eye), (eye.progression, eye.rapid_worsening, eye.central_field)
+    lately = "" if rate is eye.md_rate else " lately"
     return (
+        printable(eye.authority),
         printable(eye.patient_id),
         eye.eye,
         str(eye.fields_used),
         str(eye.last_test),
         f"{eye.md.estimate:+.1f}" if eye.md else "-",
-        f"{rate.estimate:+.2f} ({rate.low:+.2f} to {rate.high:+.2f})" if rate else "-",
-        *(f"{min(max(risk.probability, 0.01), 0.99):.0%} {risk.level}" if risk else "-" for risk in risks),
+        f"{rate.estimate:+.2f} ({rate.low:+.2f} to {rate.high:+.2f}){lately}" if rate else "-",
+        *(f"{wording.percent(risk.probability)} {risk.level}" if risk else "-" for risk in risks),
         ", ".join(flag.code for flag in eye.flags),
     )

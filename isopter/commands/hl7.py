@@ -12,10 +12,11 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-Paths = Annotated[
-    list[Path], typer.Argument(metavar="FILE...", help="Files, or folders of them.", exists=True)
-]
-Pem = Annotated[Path | None, typer.Option(help="A PEM file. Giving one turns TLS on.", exists=True)]
+Paths = Annotated[list[Path], typer.Argument(metavar="FILE", help="Files, or folders of them.", exists=True)]
+
+
+def _pem(what: str) -> object:
+    return typer.Option(help=f"{what}, as PEM. Turns TLS on.", exists=True)
 
 
 def _say(text: str, colour: str | None = None) -> None:
@@ -25,15 +26,20 @@ def _say(text: str, colour: str | None = None) -> None:
 @app.command()
 def send(
     paths: Paths,
-    host: str = "127.0.0.1",
-    port: Annotated[int | None, typer.Option("--port", "--mllp-port", show_default="2575")] = None,
+    host: Annotated[str, typer.Option(help="The gateway's address.")] = "127.0.0.1",
+    port: Annotated[
+        int | None, typer.Option("--port", "--mllp-port", help="Its port for HL7.", show_default="2575")
+    ] = None,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for each ACK.", min=0.001)] = 30,
     tls: Annotated[bool, typer.Option("--tls", help="Use TLS, trusting the system's authorities.")] = False,
-    ca: Pem = None,
-    cert: Pem = None,
-    key: Pem = None,
+    ca: Annotated[Path | None, _pem("The authority that signed the gateway's certificate")] = None,
+    cert: Annotated[Path | None, _pem("This client's certificate")] = None,
+    key: Annotated[Path | None, _pem("Its key, if that is in another file")] = None,
 ) -> None:
-    """Send HL7 files over MLLP and show each ACK. Exits 1 unless all were accepted."""
+    """Send HL7 files over MLLP and show each ACK.
+
+    Exits 1 unless all were accepted.
+    """
     from gateway.hl7 import client, files
 
     settings = common.settings(mllp_port=port)
@@ -66,20 +72,25 @@ def inspect(
     draft: Annotated[bool, typer.Option("--draft", help="Print a first mapping for this sender.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Also check HL7 against the standard.")] = False,
 ) -> None:
-    """Show how messages are read, field by field. Nothing is stored. Exits 1 if one would be held."""
+    """Show how messages are read, or draft a mapping.
+
+    Nothing is stored. Exits 1 if a message would be held.
+    """
     from gateway.files import Files
     from gateway.hl7 import conformance, display, drafting, files, inspection
     from gateway.hl7.reader import Reader
     from gateway.messages import Format
 
     settings = common.settings(mappings_dir=mapping)
+    if draft:  # the shell has already emptied the file that it goes to, which may be among the site's
+        settings = settings.model_copy(update={"mappings_dir": mapping})
     reader = Reader(settings)
     if draft:
         outcomes = (reader.outcome(body) for _, body in files.everything(paths, settings))
         typer.echo(drafting.draft(outcome.message for outcome in outcomes if outcome.message), nl=False)
         return
     failures: list[str] = []
-    failed = False
+    failed = unmapped = False
     source = Files(settings, fail=failures.append, notify=_say)
     for arrival in (arrival for found in source.find(paths) for arrival in source.arrivals(*found)):
         reading = arrival.reading
@@ -89,6 +100,7 @@ def inspect(
             heading, lines = inspection.explain(reader, outcome)
             _say(heading)
             _table(lines)
+            unmapped |= bool(reading.problems and outcome.message and not settings.mappings_dir)
             for violation in conformance.violations(outcome.message) if strict and outcome.message else ():
                 failed = True
                 _say(f"Not standard: {violation}", "yellow")
@@ -105,6 +117,8 @@ def inspect(
         typer.echo()
     for failure in failures:
         _say(failure, "red")
+    if unmapped:
+        _say("No mappings were given. If this sender has a layout of its own, --draft writes one.")
     raise typer.Exit(1 if failed or failures else 0)
 
 

@@ -67,7 +67,10 @@ def train(
     paper: WhichPaper = None,
     data_dir: DataDir = None,
 ) -> None:
-    """Fit the models to a clinic's exams, and write a bundle. 15% of patients are kept for `evaluate`."""
+    """Fit the models to a clinic's exams, and write a bundle.
+
+    15% of patients are kept for `evaluate`.
+    """
     from rich.console import Console
     from rich.progress import Progress
 
@@ -107,7 +110,10 @@ def evaluate(
     paper: WhichPaper = None,
     data_dir: DataDir = None,
 ) -> None:
-    """Score a bundle on the patients that `train` keeps for testing, and write a report with plots."""
+    """Score a bundle, and write a report with plots.
+
+    It uses the patients that `train` keeps for testing.
+    """
     from ml.models.bundle import Bundle
     from ml.training import evaluation
     from ml.training.split import Share, share

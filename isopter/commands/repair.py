@@ -12,6 +12,7 @@ from ml.errors import IsopterError
 
 if TYPE_CHECKING:
     from gateway.replay import Replay
+    from gateway.store.database import Database
 
 app = typer.Typer()
 parked = typer.Typer(help="List, retry or dismiss work that keeps failing.", no_args_is_help=True)
@@ -45,10 +46,11 @@ def status(
     data_dir: DataDir = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Show what is stored, what is waiting, the workers and the active models."""
+    """Show what is stored and waiting, the workers and the models."""
     import msgspec
 
     from gateway.store import status as store
+    from gateway.web.console.wording import count
 
     db = existing_database(data_dir)
     now, totals = store.status(db), store.totals(db)
@@ -56,14 +58,14 @@ def status(
         typer.echo(msgspec.json.encode(msgspec.to_builtins(now) | msgspec.to_builtins(totals)))
         return
 
-    def waiting(count: int, seconds: float, stuck: int = 0) -> str:
-        oldest = f", the oldest for {_age(seconds)}" if count > stuck else ""
-        return f"{count:,}{oldest}" + (f" ({stuck:,} parked)" if stuck else "")
+    def waiting(many: int, seconds: float, stuck: int = 0) -> str:
+        oldest = f", the oldest for {_age(seconds)}" if many > stuck else ""
+        return f"{many:,}{oldest}" + (f" ({stuck:,} parked)" if stuck else "")
 
     workers = [f"{w.name} on {w.device}, bundle {w.bundle}" for w in now.workers] or ["none is running"]
     for label, value in [
-        ("Messages", ", ".join(f"{count:,} {state}" for state, count in totals.messages.items()) or "0"),
-        ("Assessed", f"{totals.eyes:,} eyes of {totals.patients:,} patients"),
+        ("Messages", ", ".join(f"{many:,} {state}" for state, many in totals.messages.items()) or "0"),
+        ("Assessed", f"{count(totals.eyes, 'eye')} of {count(totals.patients, 'patient')}"),
         ("Eyes waiting", waiting(now.pending, now.oldest_pending_seconds, now.parked_eyes)),
         (
             "Deliveries waiting",
@@ -84,9 +86,11 @@ def replay(
     until: Annotated[
         datetime | None, typer.Option(parser=moment, metavar="TIME", help="Received before.")
     ] = None,
-    sender: Annotated[str | None, typer.Option(help="As the console and `isopter parked` name it.")] = None,
+    sender: Annotated[str | None, typer.Option(help="APPLICATION, or APPLICATION|FACILITY.")] = None,
     patient: Annotated[str | None, typer.Option(help="A patient's number.")] = None,
-    state: Annotated[MessageState | None, typer.Option(case_sensitive=False)] = None,
+    state: Annotated[
+        MessageState | None, typer.Option(case_sensitive=False, help="Those in this state.")
+    ] = None,
     message: Annotated[
         list[int] | None, typer.Option(min=1, max=2**63 - 1, metavar="ID", help="A message; may be repeated.")
     ] = None,
@@ -102,7 +106,10 @@ def replay(
     ] = False,
     data_dir: DataDir = None,
 ) -> None:
-    """Read stored messages again: all of them, or those chosen. Live messages go first meanwhile."""
+    """Read stored messages again, under the present mappings.
+
+    All of them, or those chosen. Live messages go first meanwhile.
+    """
     from gateway import replay as replays
     from gateway.messages import State
     from gateway.store import audit, messages, outbox
@@ -125,7 +132,10 @@ def replay(
         typer.echo(f"{sum(replays.reassess(db, patient_ids, dry_run)):,} patients {queued} for assessment.")
     if resend:
         note("resend")
-        typer.echo(f"{outbox.resend(db, patient_ids, dry_run):,} deliveries {queued} again.")
+        deliveries = outbox.resend(db, patient_ids, dry_run)
+        typer.echo(f"{deliveries:,} deliveries {queued} again.")
+        if not deliveries:
+            typer.echo("Workers send results only where ISOPTER_FHIR_URL or ISOPTER_ORU_HOST is set.")
     if not (reassess or resend):
         ids = tuple(message) if message else None
         selection = messages.Selection(
@@ -133,12 +143,14 @@ def replay(
         )
         run = replays.Replay(db, settings(), selection, dry_run, restart)
         note("replay")
-        _run(run, dry_run)
+        _run(db, run, dry_run)
 
 
-def _run(replay: "Replay", dry_run: bool) -> None:
+def _run(db: "Database", replay: "Replay", dry_run: bool) -> None:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
+
+    from gateway.store import status as store
 
     if not replay.total and not replay.resumes_after:
         typer.echo("No stored message matches.")
@@ -162,6 +174,8 @@ def _run(replay: "Replay", dry_run: bool) -> None:
     typer.echo(f"{changed:,} of {replay.total:,} messages {'would change' if dry_run else 'changed'}.")
     for outcome, count in (+outcomes).most_common():
         typer.echo(f"  {count:,} {outcome}")
+    if not dry_run and (held := store.status(db).held):
+        typer.echo(f"Still held: {held:,}. `isopter parked list message` gives each cause.")
 
 
 Ids = Annotated[list[str] | None, typer.Argument(help="As `isopter parked list` shows them.")]
@@ -215,7 +229,7 @@ def retry(work: Work, ids: Ids = None, everything: Everything = False, data_dir:
     count = run.total if run else store.retry(db, kind, chosen)
     audit.command(db, f"retry-{work}", *store.for_audit(kind, chosen, count))
     if run:
-        _run(run, dry_run=False)
+        _run(db, run, dry_run=False)
     else:
         typer.echo(f"{count:,} queued again.")
     _all_found(work, chosen, count)

@@ -1,15 +1,43 @@
-"""serve, worker and demo."""
+"""demo, serve and worker."""
 
+import sys
 from typing import Annotated
 
 import typer
 
-from isopter.commands.common import DataDir, settings
+from isopter.commands.common import DataDir, database, settings
 
 app = typer.Typer()
 
 MllpPort = Annotated[int | None, typer.Option(help="The port for HL7.", show_default="2575")]
 HttpPort = Annotated[int | None, typer.Option(help="The port for FHIR and the console.", show_default="8080")]
+
+
+@app.command()
+def demo(
+    patients: Annotated[int, typer.Option(min=1, max=10_000, help="How many to simulate.")] = 60,
+    mllp_port: MllpPort = None,
+    http_port: HttpPort = None,
+    stay: Annotated[bool, typer.Option("--stay/--exit", help="Keep the console open afterwards.")] = True,
+) -> None:
+    """Try Isopter on a simulated clinic.
+
+    It starts a gateway in a temporary folder, sends it the clinic, and shows the eyes at highest risk.
+    """
+    import os
+    import tempfile
+
+    import uvloop
+
+    from isopter import demo
+
+    # Simulated patients must never reach a real database, broker or FHIR server.
+    kept = ("ISOPTER_MLLP_PORT", "ISOPTER_HTTP_PORT", "ISOPTER_ADMIN_TOKEN")
+    for name in [name for name in os.environ if name.upper().startswith("ISOPTER_") and name not in kept]:
+        del os.environ[name]
+    with tempfile.TemporaryDirectory(prefix="isopter-demo-") as folder:
+        chosen = settings(data_dir=folder, mllp_port=mllp_port, http_port=http_port, log_level="error")
+        uvloop.run(demo.run(chosen, patients, stay))
 
 
 @app.command()
@@ -25,22 +53,26 @@ def serve(
     ] = None,
     worker: Annotated[bool, typer.Option(help="Run a worker too, unless ISOPTER_BROKER_URL is set.")] = True,
 ) -> None:
-    """Run the gateway. With no other settings, it uses SQLite and a worker of its own."""
+    """Run the gateway.
+
+    With no other settings, it uses SQLite and a worker of its own.
+    """
     import uvloop
 
     from gateway import logs
-    from gateway.store.database import Database
     from isopter import service
 
     logs.log_crashes()
     chosen = settings(
         data_dir=data_dir, mllp_port=mllp_port, http_port=http_port, dicom_port=dicom_port, host=host
     )
-    db = Database.open(chosen)
+    db = database(chosen)
 
     async def run() -> None:
         stop = service.stop_signal()
-        async with service.running(chosen, db, worker):
+        async with service.running(chosen, db, worker) as ports:
+            if sys.stdout.isatty():  # a service manager gets JSON lines alone
+                typer.echo(service.welcome(chosen, ports))
             await stop.wait()
 
     uvloop.run(run())
@@ -55,27 +87,3 @@ def worker(data_dir: DataDir = None) -> None:
 
     logs.log_crashes()
     celery_app.run(settings(data_dir=data_dir))
-
-
-@app.command()
-def demo(
-    patients: Annotated[int, typer.Option(min=1, max=10_000, help="How many to simulate.")] = 60,
-    mllp_port: MllpPort = None,
-    http_port: HttpPort = None,
-    stay: Annotated[bool, typer.Option("--stay/--exit", help="Keep the console open afterwards.")] = True,
-) -> None:
-    """Start a gateway, send it a simulated clinic, and show the eyes at highest risk."""
-    import os
-    import tempfile
-
-    import uvloop
-
-    from isopter import demo
-
-    # Simulated patients must never reach a real database, broker or FHIR server.
-    kept = ("ISOPTER_MLLP_PORT", "ISOPTER_HTTP_PORT", "ISOPTER_ADMIN_TOKEN")
-    for name in [name for name in os.environ if name.upper().startswith("ISOPTER_") and name not in kept]:
-        del os.environ[name]
-    with tempfile.TemporaryDirectory(prefix="isopter-demo-") as folder:
-        chosen = settings(data_dir=folder, mllp_port=mllp_port, http_port=http_port, log_level="error")
-        uvloop.run(demo.run(chosen, patients, stay))

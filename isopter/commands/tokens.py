@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from isopter.commands.common import DataDir, existing_database, moment, printable, settings
+from isopter.commands.common import DataDir, database, existing_database, moment, printable, settings
 from ml.errors import IsopterError
 
 app = typer.Typer()
@@ -34,12 +34,11 @@ def create(
     """Make a token, and print it this once."""
     from gateway.store import audit
     from gateway.store import tokens as store
-    from gateway.store.database import Database
 
     words = " ".join(scope).lower().replace(",", " ").split()
     if not words or not set(words) <= set(store.Scope):
         raise IsopterError(f"A scope is one of {', '.join(store.Scope)}.")
-    db = Database.open(settings(data_dir=data_dir))
+    db = database(settings(data_dir=data_dir))
     secret = store.create(db, name, map(store.Scope, words))
     audit.command(db, "create-token", detail=f"{name}: {' '.join(words)}")
     typer.echo(secret)
@@ -88,7 +87,7 @@ def search_audit(
     ] = None,
     data_dir: DataDir = None,
 ) -> None:
-    """Search or export the log of who saw and changed what, newest first."""
+    """Search or export the log of who saw and changed what."""
     import msgspec
 
     from gateway.store import audit

@@ -81,7 +81,10 @@ def erase(
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
     data_dir: DataDir = None,
 ) -> None:
-    """Erase one patient for good: their messages, exams, decisions and results."""
+    """Erase one patient for good.
+
+    Their messages, exams, decisions and results go. The audit log stays.
+    """
     from gateway.identity import Authorities
     from gateway.store import audit, erasure
 

@@ -101,3 +101,23 @@ def test_a_bad_row_raises_unless_warnings_are_asked_for(frame):
 def test_importing_the_package_loads_nothing_heavy():
     code = "import isopter, sys; sys.exit(bool({'numpy', 'torch', 'pydantic'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_one_number_from_two_authorities_is_told_apart(frame, path):
+    assert "Authority" not in assess(path).stdout
+    both = pd.concat([frame.assign(authority="NORTH"), frame.assign(authority="WEST")])
+    both.to_csv(path, index=False)
+    assert {line.split()[0] for line in assess(path).stdout.splitlines()} == {"Authority", "NORTH", "WEST"}
+    with pytest.warns(UserWarning, match="two patients"):
+        assert {eye.to_row()["authority"] for eye in isopter.assess(both)} == {"NORTH", "WEST"}
+
+
+def test_the_table_gives_an_accelerating_eye_its_recent_rate(path):
+    days = pd.date_range("2012-01-01", periods=24, freq="6MS")
+    md = [-2 - 1.5 * max(test - 18, 0) for test in range(24)]
+    pd.DataFrame({"patient_id": "1", "eye": "OD", "date": days, "age": 60, "md": md}).to_csv(
+        path, index=False
+    )
+    (eye,) = isopter.assess(path)
+    assert eye.recent_md_rate.estimate < eye.md_rate.estimate - 0.5
+    assert f"{eye.recent_md_rate.estimate:+.2f} (" in (table := assess(path).stdout) and "lately" in table

@@ -103,3 +103,12 @@ def test_a_move_copies_everything_and_closes_the_old_database(sqlite, postgres_u
     with pytest.raises(Exception, match="moved to PostgreSQL"):
         record.commit(sqlite, [arrival(report(patient=A), body=b"after the move")])
     assert "moved to PostgreSQL" in isopter("serve", "--no-worker", mllp_port=0, http_port=0).stderr
+    # Each of these would seem to have worked, and have missed the real record.
+    for command in (
+        ["erase", A.number, "--yes"],
+        ["tokens", "revoke", "portal"],
+        ["tokens", "create", "new", "--scope", "read"],
+        ["backup", tmp_path / "stale.backup"],
+        ["status"],
+    ):
+        assert "moved to PostgreSQL" in isopter(*command).stderr
