@@ -1,16 +1,53 @@
-"""The checks that need torch: the device, and the model bundle that a worker here would load."""
+"""The checks that need a worker's modules: every setting, the device, and the model bundle."""
 
 import contextlib
+import difflib
+import os
 import shutil
 from collections.abc import Iterator
 
 import torch
 
 from gateway.doctor import Check, Finding, Level, connect
-from gateway.settings import Settings
+from gateway.settings import Section, Settings
 from gateway.store import bundles, health
 from gateway.store.database import StoreUnavailable
+from ml.errors import IsopterError
 from ml.models.bundle import Bundle
+from workers.worker import WorkerSettings
+
+# Read by `isopter move` and by Docker Compose.
+_OTHER_VARIABLES = {"ISOPTER_MOVE_TO", "ISOPTER_ENV_FILE", "ISOPTER_TLS_DIR"}
+
+
+def _sections(parent: type[Section] = Section) -> Iterator[type[Section]]:
+    for section in parent.__subclasses__():
+        yield section
+        yield from _sections(section)
+
+
+def _settings(_: Settings) -> Iterator[Finding]:
+    """A misspelt name is otherwise ignored, and its default stands."""
+    known = {name.upper() for section in _sections() for name in section.model_fields}
+    given = {name.upper() for name in os.environ if name.upper().startswith("ISOPTER_")} - _OTHER_VARIABLES
+    for name in sorted({name.removeprefix("ISOPTER_") for name in given} - known):
+        meant = difflib.get_close_matches(name, known, 1)
+        fix = f"Did you mean ISOPTER_{meant[0]}?" if meant else ""
+        yield Finding(Level.WARN, f"ISOPTER_{name} is not a setting, and is ignored.", fix)
+    for section in _sections():
+        try:
+            section()
+        except IsopterError as fault:
+            yield Finding(Level.FAIL, str(fault))
+
+
+def _threads(_: Settings) -> Iterator[Finding]:
+    threads, cores = WorkerSettings().worker_threads, os.cpu_count() or 1
+    text = f"Threads for each worker: {threads}. Cores here: {cores}."
+    if threads > cores:
+        yield Finding(Level.WARN, text, "Lower ISOPTER_WORKER_THREADS.")
+    else:
+        yield Finding(Level.OK, text)
 
 
 def _gpu(_: Settings) -> Iterator[Finding]:
@@ -46,4 +83,4 @@ def _bundle(settings: Settings) -> Iterator[Finding]:
     )
 
 
-CHECKS: dict[str, Check] = {"GPU": _gpu, "models": _bundle}
+CHECKS: dict[str, Check] = {"settings": _settings, "worker": _threads, "GPU": _gpu, "models": _bundle}
