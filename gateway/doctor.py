@@ -1,6 +1,7 @@
 """Checking a site's set-up, and saying what to fix."""
 
 import shutil
+import socket
 import stat
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
@@ -8,22 +9,29 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from gateway.delivery import Unavailable
+from gateway import replay
+from gateway.delivery import DeliverySettings, Unavailable
+from gateway.destinations import OruSettings
 from gateway.fhir.client import Client, Refused, ServerSettings
+from gateway.fhir.incoming.hospital import FollowSettings
+from gateway.fhir.writeback import WriteBackSettings
 from gateway.messages import Format
 from gateway.readers import Readers
 from gateway.results import Destination
 from gateway.security import Security, expiry, is_loopback
-from gateway.settings import Settings
+from gateway.settings import Section, Settings
 from gateway.store import health, notes, status, tokens
 from gateway.store.database import Database, StoreUnavailable
+from gateway.store.retention import Retention
 from gateway.wake import celery_app
-from gateway.web.issuers import Issuers, IssuerSettings
+from gateway.web.issuers import IssuerSettings
+from gateway.web.signatures import Issuers
 from ml.errors import IsopterError
 
 _RENEW_DAYS = 30
 _LOW_DISK_BYTES = 2**30
 _SLOW_SECONDS = 300
+_WAIT_SECONDS = 15
 
 
 class Level(StrEnum):
@@ -43,12 +51,19 @@ Check = Callable[[Settings], Iterator[Finding]]
 
 def examine(settings: Settings, checks: dict[str, Check]) -> Iterator[tuple[str, Finding]]:
     """One check's failure does not keep the others from running."""
+    told = set()  # a wrong setting fails every check that reads it
     for subject, check in checks.items():
-        try:
-            for finding in check(settings):
+        for finding in _findings(check, settings):
+            if finding not in told:
+                told.add(finding)
                 yield subject, finding
-        except (IsopterError, OSError, ValueError) as fault:
-            yield subject, Finding(Level.FAIL, str(fault))
+
+
+def _findings(check: Check, settings: Settings) -> Iterator[Finding]:
+    try:
+        yield from check(settings)
+    except (IsopterError, OSError, ValueError) as fault:
+        yield Finding(Level.FAIL, str(fault))
 
 
 def _data_folder(settings: Settings) -> Iterator[Finding]:
@@ -87,6 +102,10 @@ def _database(settings: Settings) -> Iterator[Finding]:
         if not found.faults:
             yield Finding(Level.OK, f"{found.product}, with synchronous commits.")
         yield from _work(status.status(db))
+        try:
+            replay.check_settings(db, settings)
+        except IsopterError as lack:
+            yield Finding(Level.WARN, str(lack))
         for destination in Destination:
             if outage := notes.get(db, f"outage:{destination}"):
                 yield Finding(Level.WARN, f"Delivery by {destination.upper()} is paused: {outage['cause']}")
@@ -112,18 +131,19 @@ def _broker(settings: Settings) -> Iterator[Finding]:
     try:
         with celery_app(settings.broker_url.get_secret_value()).connection_for_write() as connection:
             connection.ensure_connection(max_retries=0)
-            yield Finding(Level.OK, f"{connection.as_uri()} answers.")
+            yield Finding(Level.OK, f"{connection.transport.driver_name} answers at {connection.host}.")
     except Exception as error:  # each transport has its own
         fix = "Start it, or correct ISOPTER_BROKER_URL. Nothing is lost meanwhile."
         yield Finding(Level.FAIL, f"It does not answer: {error}", fix)
 
 
-def _fhir_server(_: Settings) -> Iterator[Finding]:
-    server = ServerSettings()
+def _fhir_server(settings: Settings) -> Iterator[Finding]:
+    server = WriteBackSettings()
     if server.fhir_url is None:
         yield Finding(Level.OK, "None is set: results are not written back.")
+        yield from _unused("ISOPTER_FHIR_URL", server, FollowSettings())
         return
-    client = Client(server.model_copy(update={"fhir_timeout_seconds": 15}))
+    client = Client(server.model_copy(update={"fhir_timeout_seconds": _WAIT_SECONDS}))
     try:
         version = str(client.request("GET", "metadata", {"_summary": "true"}).get("fhirVersion"))
         # The metadata are open to all, so only a search shows that the credentials work.
@@ -145,6 +165,46 @@ def _fhir_server(_: Settings) -> Iterator[Finding]:
         yield Finding(Level.FAIL, f"{client.url} speaks FHIR {version}.", "Give the URL of its R4 endpoint.")
     if server.fhir_url.scheme == "http" and not is_loopback((server.fhir_url.host or "").strip("[]")):
         yield Finding(Level.WARN, "Results cross the network unencrypted.", "Use an https URL.")
+    if not settings.authorities and not server.fhir_create_patients:
+        text = "Patients from HL7, DICOM or tables will match no Patient there."
+        yield Finding(Level.WARN, text, "Give each authority's identifier system in ISOPTER_AUTHORITIES.")
+
+
+def _oru_receiver(_: Settings) -> Iterator[Finding]:
+    receiver = OruSettings()
+    if receiver.oru_host is None:
+        yield Finding(Level.OK, "None is set: no results go out as HL7.")
+        yield from _unused("ISOPTER_ORU_HOST", receiver)
+        return
+    place, tls = f"{receiver.oru_host}:{receiver.oru_port}", receiver.tls()
+    try:
+        with socket.create_connection((receiver.oru_host, receiver.oru_port), _WAIT_SECONDS) as connection:
+            if tls:
+                tls.wrap_socket(connection, server_hostname=receiver.oru_host).close()
+    except OSError as fault:
+        names = "ISOPTER_ORU_HOST and ISOPTER_ORU_PORT"
+        names += ", and ISOPTER_ORU_TLS and ISOPTER_ORU_CA_FILE" if tls else ""
+        yield Finding(Level.FAIL, f"{place}: {fault.strerror or fault}", f"Check {names}.")
+        return
+    yield Finding(Level.OK, f"{place} takes a connection{' with TLS' if tls else ''}. Nothing was sent.")
+    if not tls and not is_loopback(receiver.oru_host):
+        yield Finding(Level.WARN, "Results cross the network unencrypted.", "Unset ISOPTER_ORU_TLS.")
+
+
+def _unused(needed: str, *sections: Section) -> Iterator[Finding]:
+    if names := sorted(f"ISOPTER_{name.upper()}" for one in sections for name in one.model_fields_set):
+        yield Finding(Level.WARN, f"Set, but of no effect: {', '.join(names)}.", f"Set {needed} too.")
+
+
+def _silent_models(_: Settings) -> Iterator[Finding]:
+    if silent := DeliverySettings().silent_models:
+        yield Finding(Level.OK, f"Shown here, but not sent: {', '.join(sorted(silent))}.")
+
+
+def _retention(_: Settings) -> Iterator[Finding]:
+    days = Retention().retention_days
+    kept = f"for {days:,} days, and cannot be replayed after that" if days else "for ever"
+    yield Finding(Level.OK, f"Raw messages are kept {kept}.")
 
 
 def _listeners(settings: Settings) -> Iterator[Finding]:
@@ -161,9 +221,8 @@ def _listeners(settings: Settings) -> Iterator[Finding]:
 
 def _certificates(_: Settings) -> Iterator[Finding]:
     security = Security()
-    for path in filter(
-        None, [security.tls_cert, security.tls_client_ca, ServerSettings().fhir_client_certificate]
-    ):
+    ours = ServerSettings().fhir_client_certificate, OruSettings().oru_client_certificate
+    for path in filter(None, [security.tls_cert, security.tls_client_ca, *ours]):
         end = expiry(path)
         days = (end - datetime.now(UTC)).days
         level = Level.FAIL if days < 0 else Level.WARN if days < _RENEW_DAYS else Level.OK
@@ -193,6 +252,9 @@ CHECKS: dict[str, Check] = {
     "database": _database,
     "broker": _broker,
     "FHIR server": _fhir_server,
+    "HL7 receiver": _oru_receiver,
+    "silent models": _silent_models,
+    "retention": _retention,
     "listeners": _listeners,
     "certificates": _certificates,
     "sign-in": _sign_in,
