@@ -2,11 +2,11 @@
 
 from collections import Counter
 from datetime import datetime
-from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gateway.states import State, Work
 from isopter.commands.common import DataDir, existing_database, moment, printable, settings
 from ml.errors import IsopterError
 
@@ -19,19 +19,6 @@ parked = typer.Typer(help="List, retry or dismiss work that keeps failing.", no_
 app.add_typer(parked, name="parked")
 
 _CHANGES_SHOWN = 20
-
-
-class MessageState(StrEnum):
-    READ = "read"
-    SKIPPED = "skipped"
-    HELD = "held"
-    DISMISSED = "dismissed"
-
-
-class Work(StrEnum):
-    MESSAGE = "message"
-    EYE = "eye"
-    DELIVERY = "delivery"
 
 
 def _age(seconds: float) -> str:
@@ -88,9 +75,7 @@ def replay(
     ] = None,
     sender: Annotated[str | None, typer.Option(help="APPLICATION, or APPLICATION|FACILITY.")] = None,
     patient: Annotated[str | None, typer.Option(help="A patient's number.")] = None,
-    state: Annotated[
-        MessageState | None, typer.Option(case_sensitive=False, help="Those in this state.")
-    ] = None,
+    state: Annotated[State | None, typer.Option(case_sensitive=False, help="Those in this state.")] = None,
     message: Annotated[
         list[int] | None, typer.Option(min=1, max=2**63 - 1, metavar="ID", help="A message; may be repeated.")
     ] = None,
@@ -111,7 +96,7 @@ def replay(
     All of them, or those chosen. Live messages go first meanwhile.
     """
     from gateway import replay as replays
-    from gateway.messages import State
+    from gateway.messages import State as Stored
     from gateway.store import audit, messages, outbox
 
     chosen = {"since": since, "until": until, "sender": sender, "state": state, "messages": message}
@@ -139,7 +124,7 @@ def replay(
     if not (reassess or resend):
         ids = tuple(message) if message else None
         selection = messages.Selection(
-            since, until, sender, patient, State(state) if state else None, ids=ids
+            since, until, sender, patient, Stored(state) if state else None, ids=ids
         )
         run = replays.Replay(db, settings(), selection, dry_run, restart)
         note("replay")
@@ -204,7 +189,7 @@ def list_parked(
     from gateway.store import parked as store
 
     db = existing_database(data_dir)
-    found = [store.listing(db, kind, most + 1) for kind in store.Work if work is None or kind.value == work]
+    found = [store.listing(db, kind, most + 1) for kind in ([work] if work else Work)]
     items = [item for some in found for item in some[:most]]
     audit.command(db, "view-parked", {item.patient_id for item in items if item.patient_id})
     for item in items:
@@ -224,10 +209,9 @@ def retry(work: Work, ids: Ids = None, everything: Everything = False, data_dir:
     from gateway.store import parked as store
 
     db, chosen = existing_database(data_dir), _chosen(ids, everything)
-    kind = store.Work(work)
     run = replays.Replay(db, settings(), store.held(chosen), restart=True) if work is Work.MESSAGE else None
-    count = run.total if run else store.retry(db, kind, chosen)
-    audit.command(db, f"retry-{work}", *store.for_audit(kind, chosen, count))
+    count = run.total if run else store.retry(db, work, chosen)
+    audit.command(db, f"retry-{work}", *store.for_audit(work, chosen, count))
     if run:
         _run(db, run, dry_run=False)
     else:
@@ -242,7 +226,7 @@ def dismiss(work: Work, ids: Ids = None, everything: Everything = False, data_di
     from gateway.store import parked as store
 
     db, chosen = existing_database(data_dir), _chosen(ids, everything)
-    count = store.dismiss(db, kind := store.Work(work), chosen)
-    audit.command(db, f"dismiss-{work}", *store.for_audit(kind, chosen, count))
+    count = store.dismiss(db, work, chosen)
+    audit.command(db, f"dismiss-{work}", *store.for_audit(work, chosen, count))
     typer.echo(f"{count:,} dismissed.")
     _all_found(work, chosen, count)

@@ -53,6 +53,7 @@ def test_inspect_shows_what_was_read_and_what_was_ignored(isopter):
 def test_inspect_says_why_a_message_would_be_held(isopter):
     done = isopter("inspect", MESSAGES / "octopus-export.hl7")
     assert (done.exit_code, "Held: OBX^1^3: the code '0401' is not mapped" in done.output) == (1, True)
+    assert "--draft writes one" in done.output
 
 
 def test_inspect_can_check_a_message_against_the_standard(isopter, tmp_path):

@@ -216,3 +216,9 @@ def test_a_mistake_is_named_and_changes_nothing(sqlite, isopter, command, says):
     before, done = rows(sqlite), isopter(*command.split())
     assert done.returncode and says in done.stderr
     assert rows(sqlite) | {"audit": []} == before and "100234" not in str(rows(sqlite)["audit"])
+
+
+def test_a_replay_that_achieves_nothing_says_why(sqlite, isopter):
+    receive(sqlite, A, exam(1, eye="both"))
+    assert "Still held: 1." in isopter("replay", "--state", "held").stdout
+    assert "ISOPTER_FHIR_URL" in isopter("replay", "--resend").stdout
