@@ -3,50 +3,47 @@
 import asyncio
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from email.utils import format_datetime
 from hashlib import blake2b
-from typing import Annotated
+from typing import Any, TypeVar
 from urllib.parse import urlencode
 
-from fastapi import APIRouter, Depends, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from gateway.fhir.capability import capability_statement
 from gateway.fhir.query import Parameter, Query, Site, cursor, instants, read_query
 from gateway.fhir.replies import FhirError, FhirResponse
 from gateway.fhir.shelves import SHELVES
 from gateway.fhir.shelves.shelf import Found, Page, Shelf
-from gateway.fhir.terms import Json, instant
+from gateway.fhir.terms import ID, Json, instant
 from gateway.identity import Authorities
-from gateway.web.access import Caller, Scope, require
-from gateway.web.context import Gateway
-from gateway.web.issuers import IssuerSettings
+from gateway.web.access import Caller, Scope, guarded
+from gateway.web.context import Gateway, fhir_base, gateway_of
 
-router = APIRouter(prefix="/fhir")
-Reader = Annotated[Caller, Depends(require(Scope.READ))]
+T = TypeVar("T")
 Pairs = Sequence[tuple[str, str]]
 
-_ID = re.compile(r"[A-Za-z0-9.-]{1,64}")
-# Look-ups of one patient never wait behind scans. On SQLite, a second thread only contends for the GIL.
-_LOCAL_LOOKUPS, _LOOKUPS, _SCANS = (ThreadPoolExecutor(threads, "fhir") for threads in (1, 4, 3))
+_ID = re.compile(ID)
+# Look-ups of one patient never wait behind scans, which would only contend for the GIL if there were more.
+_LOOKUPS, _SCANS = ThreadPoolExecutor(4, "fhir-lookup"), ThreadPoolExecutor(2, "fhir-scan")
 _NAMING = {"_id", "identifier", "patient", "patient.identifier", "subject", "subject.identifier"}
 _SINCE = {"_since": Parameter("date", "since", lambda text, site: instants(f"ge{text}", site), "")}
 
 
-@router.get("/metadata")
 async def metadata(request: Request) -> Response:
     return FhirResponse(capability_statement(_site(request).base))
 
 
-@router.get("/{kind}")
-async def search(request: Request, caller: Reader) -> Response:
+async def search(request: Request, caller: Caller) -> Response:
     return await _search(request, caller, request.query_params.multi_items())
 
 
-@router.post("/{kind}/_search")
-async def search_by_form(request: Request, caller: Reader) -> Response:
+async def search_by_form(request: Request, caller: Caller) -> Response:
     """The same search, with the patient's number kept out of the URL and so out of a proxy's log."""
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if kind != "application/x-www-form-urlencoded" and (
@@ -57,9 +54,11 @@ async def search_by_form(request: Request, caller: Reader) -> Response:
     return await _search(request, caller, [*request.query_params.multi_items(), *form])
 
 
-@router.get("/{kind}/_history")
-@router.get("/{kind}/{id}/_history")
-def history(request: Request, caller: Reader) -> Response:
+async def history(request: Request, caller: Caller) -> Response:
+    return await asyncio.get_running_loop().run_in_executor(_SCANS, _history, request, caller)
+
+
+def _history(request: Request, caller: Caller) -> Response:
     site, shelf, id = _site(request), _shelf(request), request.path_params.get("id")
     pairs = request.query_params.multi_items()
     query = read_query(pairs, _SINCE, (), site)
@@ -75,9 +74,7 @@ def history(request: Request, caller: Reader) -> Response:
     return FhirResponse(_bundle("history", url, pairs, page, entries, _whole(query, page)))
 
 
-@router.get("/{kind}/{id}")
-@router.get("/{kind}/{id}/_history/{version}")
-async def read(request: Request, caller: Reader) -> Response:
+async def read(request: Request, caller: Caller) -> Response:
     site, shelf = _site(request), _shelf(request)
     if (
         request.scope["query_string"]
@@ -85,34 +82,30 @@ async def read(request: Request, caller: Reader) -> Response:
     ):
         raise FhirError(400, "not-supported", "A read takes no parameter but _format.")
     id, version = request.path_params["id"], request.path_params.get("version")
-    found = await asyncio.get_running_loop().run_in_executor(
-        _threads(site, True), _existing, site, shelf, id, version
-    )
+    found = await _look_up(_existing, site, shelf, id, version)
     _audit(caller, "fhir-read", shelf, [found])
     response, meta = FhirResponse(found.resource), found.resource["meta"]
     tag = meta.get("versionId") or blake2b(response.body, digest_size=8).hexdigest()
     headers = {"ETag": f'W/"{tag}"'}
     if "lastUpdated" in meta:
         headers["Last-Modified"] = format_datetime(datetime.fromisoformat(meta["lastUpdated"]), usegmt=True)
-    if f'"{tag}"' in request.headers.get("if-none-match", ""):
+    if (known := request.headers.get("if-none-match", "")) == "*" or f'"{tag}"' in known:
         return Response(status_code=304, headers=headers)
     response.headers.update(headers)
     return response
 
 
 def _site(request: Request) -> Site:
-    asked = request.query_params.get("_format") or request.headers.get("accept", "*")
+    named = request.query_params.get("_format") if request.scope["query_string"] else None
+    asked = named or request.headers.get("accept", "*")
     if "json" not in asked.lower() and "*" not in asked:
         raise FhirError(406, "not-supported", "Isopter answers in JSON alone: application/fhir+json.")
-    state = request.app.state
-    if not hasattr(state, "fhir_site"):
-        gateway: Gateway = state.gateway
-        # Behind a proxy, a link built from the request would send the next page's token in the clear.
-        public = IssuerSettings().public_url
-        base = f"{str(public).rstrip('/')}/fhir" if public else ""
-        state.fhir_site = Site(gateway.db, Authorities(gateway.settings), gateway.settings.timezone, base)
-    site: Site = state.fhir_site
-    return site if site.base else site._replace(base=f"{request.base_url}fhir")
+    gateway = gateway_of(request)
+    return Site(gateway.db, gateway.once(_authorities), gateway.settings.timezone, fhir_base(request))
+
+
+def _authorities(gateway: Gateway) -> Authorities:
+    return Authorities(gateway.settings)
 
 
 def _shelf(request: Request) -> Shelf:
@@ -129,16 +122,19 @@ def _existing(site: Site, shelf: Shelf, id: str, version: str | None) -> Found:
     return found
 
 
-def _threads(site: Site, quick: bool) -> ThreadPoolExecutor:
-    return _SCANS if not quick else _LOCAL_LOOKUPS if site.db.is_sqlite else _LOOKUPS
+async def _look_up(answer: Callable[..., T], site: Site, shelf: Shelf, *more: Any) -> T:
+    """For what concerns one patient."""
+    if shelf.quick and site.db.is_sqlite:
+        # No writer blocks it, and it takes less time than handing it to a thread does.
+        return answer(site, shelf, *more)
+    return await asyncio.get_running_loop().run_in_executor(_LOOKUPS, answer, site, shelf, *more)
 
 
 async def _search(request: Request, caller: Caller, pairs: Pairs) -> Response:
     site, shelf = _site(request), _shelf(request)
-    threads = _threads(
-        site, any(name in _NAMING and "," not in text and text[-1:] != "|" for name, text in pairs)
-    )
-    return await asyncio.get_running_loop().run_in_executor(threads, _searchset, site, shelf, caller, pairs)
+    if any(name in _NAMING and "," not in text and text[-1:] != "|" for name, text in pairs):
+        return await _look_up(_searchset, site, shelf, caller, pairs)
+    return await asyncio.get_running_loop().run_in_executor(_SCANS, _searchset, site, shelf, caller, pairs)
 
 
 def _searchset(site: Site, shelf: Shelf, caller: Caller, pairs: Pairs) -> Response:
@@ -197,3 +193,14 @@ def _audit(caller: Caller, action: str, shelf: Shelf, shown: list[Found], names:
     """The names of the parameters are kept, and never their values."""
     patients = {found.patient_id for found in shown if found.patient_id}
     caller.audit(action, sorted(patients), " ".join([shelf.kind, *names]))
+
+
+ROUTES = [
+    Route("/fhir/metadata", metadata),
+    Route("/fhir/{kind}", guarded(Scope.READ, search)),
+    Route("/fhir/{kind}/_search", guarded(Scope.READ, search_by_form), methods=["POST"]),
+    Route("/fhir/{kind}/_history", guarded(Scope.READ, history)),
+    Route("/fhir/{kind}/{id}", guarded(Scope.READ, read)),
+    Route("/fhir/{kind}/{id}/_history", guarded(Scope.READ, history)),
+    Route("/fhir/{kind}/{id}/_history/{version}", guarded(Scope.READ, read)),
+]

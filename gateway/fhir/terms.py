@@ -9,6 +9,7 @@ from gateway.codes import URIS, Code
 
 Json = dict[str, Any]
 
+ID = r"[A-Za-z0-9.-]{1,64}"
 FHIR_JSON = "application/fhir+json"
 UCUM = "http://unitsofmeasure.org"
 HL7 = "http://terminology.hl7.org/CodeSystem"

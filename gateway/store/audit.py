@@ -4,21 +4,24 @@ import getpass
 import os
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
+from functools import partial
+from operator import call
 
 import sqlalchemy as sa
 from msgspec import Struct
 
 from gateway.identity import PatientId
-from gateway.store import messages
+from gateway.store import bulk, messages
 from gateway.store.database import Database, StoreUnavailable
 from gateway.store.schema import audit, patients
 
 _PAGE = 2000
 PATIENT_ID = re.compile("p[0-9a-f]{20}")
 _INSERT = audit.insert()
+Schedule = Callable[[Callable[[], object]], object]
 
 
 class Entry(Struct, frozen=True):
@@ -76,22 +79,35 @@ class Writer:
         self._next: Future[None] | None = None
         self._thread = ThreadPoolExecutor(1, "audit")
 
-    def submit(self, actor: str, action: str, patient_ids: Iterable[str], detail: str) -> Future[None]:
-        """Resolves once the entry is on disk. The whole group shares the future: never cancel it."""
+    def submit(
+        self, actor: str, action: str, patient_ids: Iterable[str], detail: str, schedule: Schedule = call
+    ) -> Future[None]:
+        """Resolves once the entry is on disk. The whole group shares the future: never cancel it.
+
+        If this entry opens a group, `schedule` is given the function that starts its commit.
+        """
         row = _row(actor, action, patient_ids, detail)
         with self._lock:
             self._waiting.append(row)
-            self._next = self._next or self._thread.submit(self._commit)
+            if self._next is None:
+                group: Future[None] = Future()
+                schedule(partial(self._thread.submit, self._commit, group))
+                self._next = group
             return self._next
 
-    def _commit(self) -> None:
+    def _commit(self, group: Future[None]) -> None:
         with self._lock:
             rows, self._waiting, self._next = self._waiting, [], None
         try:
-            _write(self._db, rows)
-        except StoreUnavailable:
-            # After a restart of the database, the first attempt finds only a dead connection.
-            _write(self._db, rows)
+            try:
+                _write(self._db, rows)
+            except StoreUnavailable:
+                # After a restart of the database, the first attempt finds only a dead connection.
+                _write(self._db, rows)
+        except Exception as error:
+            group.set_exception(error)
+        else:
+            group.set_result(None)
 
 
 def patient_ids(db: Database, number_or_id: str) -> tuple[str, ...]:
@@ -156,4 +172,4 @@ def _row(actor: str, action: str, patient_ids: Iterable[str], detail: str) -> di
 
 def _write(db: Database, rows: list[dict[str, object]]) -> None:
     with db.write() as connection:
-        connection.execute(_INSERT, rows)
+        bulk.insert(connection, _INSERT, rows)

@@ -1,17 +1,16 @@
 """Who is calling, what they may do, and the record of what they saw.
 
-A route declares `caller: Annotated[Caller, Depends(require(Scope.READ))]`. Its answer is not sent until
-the entries that it made with `caller.audit` are on disk.
+A route declares `caller: Annotated[Caller, Depends(require(Scope.READ))]`, or is `guarded`. Its answer is
+not sent until the entries that it made with `caller.audit` are on disk.
 """
 
 import asyncio
 import hmac
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import Future
-from functools import cache
+from functools import cache, lru_cache
 from typing import Annotated
 
-import jwt
 from fastapi import Depends, HTTPException, Request, Response
 from starlette.concurrency import run_in_threadpool
 
@@ -20,10 +19,11 @@ from gateway.security import Security
 from gateway.store import audit, sessions, tokens
 from gateway.store.database import Database
 from gateway.store.tokens import Scope
+from gateway.web.context import Gateway, gateway_of
 from gateway.web.credentials import Credentials, Guesses, Identity
-from gateway.web.issuers import IssuerSettings, KeysUnavailable
+from gateway.web.issuers import IssuerSettings, KeysUnavailable, TokenRefused
 
-__all__ = ["Caller", "Scope", "one_time_code", "require", "sign_in", "sign_in_once", "sign_out"]
+__all__ = ["Caller", "Scope", "guarded", "one_time_code", "require", "sign_in", "sign_in_once", "sign_out"]
 
 COOKIE = "isopter_session"
 CSRF_FIELD = "csrf"
@@ -38,16 +38,24 @@ class Caller:
         self.name = identity.name
         self.scopes = identity.scopes
         self.csrf = csrf  # for a browser's forms; empty for a bearer token
-        self._log = log
+        self._log, self._loop = log, asyncio.get_running_loop()
         self._writes: set[Future[None]] = set()
 
     def audit(self, action: str, patient_ids: Iterable[str] = (), detail: str = "") -> None:
         """Safe from any thread, and never blocks. `detail` outlives an erasure: keep patient data out."""
-        self._writes.add(self._log.submit(self.name, action, patient_ids, detail))
+        # The commit starts on the loop's next turn, so every request that is ready now shares it.
+        soon = self._loop.call_soon_threadsafe
+        self._writes.add(self._log.submit(self.name, action, patient_ids, detail, soon))
 
     async def audited(self) -> None:
         while self._writes:
-            await asyncio.shield(asyncio.wrap_future(self._writes.pop()))
+            await asyncio.shield(_awaitable(self._writes.pop(), self._loop))
+
+
+@lru_cache(maxsize=4)
+def _awaitable(write: Future[None], loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
+    """Shared, so that a group's commit wakes the loop once."""
+    return asyncio.wrap_future(write, loop=loop)
 
 
 @cache
@@ -57,17 +65,34 @@ def require(scope: Scope | None) -> Callable[..., Awaitable[Caller]]:
     async def allowed(
         request: Request, caller: Annotated[Caller, Depends(_caller, scope="function")]
     ) -> Caller:
-        if not caller.scopes or (scope and scope not in caller.scopes):
-            needed = scope or Scope.MONITOR
-            caller.audit("refused", detail=f"lacks the scope {needed}")
-            challenge = {"WWW-Authenticate": 'Bearer error="insufficient_scope"'}
-            raise _refusal(403, f"This needs the scope '{needed}'.", challenge)
-        if scope is Scope.SEND and not _gate(request).security.admits(address := _address(request)):
-            caller.audit("refused", detail=f"{address} is not an allowed sender")
-            raise _refusal(403, f"{address} is not in ISOPTER_ALLOWED_SENDERS.")
+        _check_scope(request, caller, scope)
         return caller
 
     return allowed
+
+
+async def _caller(request: Request) -> AsyncIterator[Caller]:
+    caller = await _identify(request)
+    try:
+        yield caller
+    finally:
+        await caller.audited()
+
+
+def guarded(
+    scope: Scope, answer: Callable[[Request, Caller], Awaitable[Response]]
+) -> Callable[[Request], Awaitable[Response]]:
+    """As `require`, for a plain Starlette route. FastAPI's dependencies cost more than a FHIR read does."""
+
+    async def endpoint(request: Request) -> Response:
+        caller = await _identify(request)
+        try:
+            _check_scope(request, caller, scope)
+            return await answer(request, caller)
+        finally:
+            await caller.audited()
+
+    return endpoint
 
 
 async def sign_in(request: Request, response: Response, token: str) -> None:
@@ -101,8 +126,8 @@ async def sign_out(request: Request, response: Response) -> None:
 class _Gate:
     """What one application remembers between requests."""
 
-    def __init__(self, db: Database) -> None:
-        self.db = db
+    def __init__(self, gateway: Gateway) -> None:
+        self.db = db = gateway.db
         self.log = audit.Writer(db)
         self.credentials = Credentials(db, settings := IssuerSettings())
         self.behind_tls = settings.public_url is not None and settings.public_url.scheme == "https"
@@ -112,7 +137,7 @@ class _Gate:
     async def check_bearer(self, request: Request, secret: str) -> Identity:
         try:
             return await self.credentials.signed(secret, request) or await self.check_token(request, secret)
-        except jwt.PyJWTError as fault:
+        except TokenRefused as fault:
             self._failed(request, secret)
             raise _unknown(f"The token is refused. {fault}.") from None
         except KeysUnavailable as outage:
@@ -145,14 +170,10 @@ class _Gate:
 
 
 def _gate(request: Request) -> _Gate:
-    state = request.app.state
-    if not hasattr(state, "gate"):
-        state.gate = _Gate(state.gateway.db)
-    gate: _Gate = state.gate
-    return gate
+    return gateway_of(request).once(_Gate)
 
 
-async def _caller(request: Request) -> AsyncIterator[Caller]:
+async def _identify(request: Request) -> Caller:
     gate = _gate(request)
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
@@ -166,10 +187,18 @@ async def _caller(request: Request) -> AsyncIterator[Caller]:
             await _refuse_forgery(request, caller.csrf)
     else:
         raise _unknown("Send 'Authorization: Bearer TOKEN', or sign in.")
-    try:
-        yield caller
-    finally:
-        await caller.audited()
+    return caller
+
+
+def _check_scope(request: Request, caller: Caller, scope: Scope | None) -> None:
+    if not caller.scopes or (scope and scope not in caller.scopes):
+        needed = scope or Scope.MONITOR
+        caller.audit("refused", detail=f"lacks the scope {needed}")
+        challenge = {"WWW-Authenticate": 'Bearer error="insufficient_scope"'}
+        raise _refusal(403, f"This needs the scope '{needed}'.", challenge)
+    if scope is Scope.SEND and not _gate(request).security.admits(address := _address(request)):
+        caller.audit("refused", detail=f"{address} is not an allowed sender")
+        raise _refusal(403, f"{address} is not in ISOPTER_ALLOWED_SENDERS.")
 
 
 async def _refuse_forgery(request: Request, expected: str) -> None:

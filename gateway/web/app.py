@@ -1,11 +1,11 @@
 """The HTTP application: health, status, FHIR and the console."""
 
-import sys
 from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exception_handlers import http_exception_handler
+from fastapi.telemetry import TelemetryConfig
 from starlette.exceptions import HTTPException
 
 from gateway.fhir import api, replies
@@ -22,6 +22,8 @@ router = APIRouter()
 
 # Forms and CDS Hooks calls are read before their caller is known.
 LARGEST_BODY = 2**20
+# FastAPI would otherwise hand URLs and exceptions, which hold patients' data, to any OpenTelemetry agent.
+_NO_TELEMETRY = TelemetryConfig(tracing=False, metrics=False, logs=False, auto_configure=False)
 
 
 @router.get("/healthz")
@@ -59,14 +61,12 @@ async def _failed(request: Request, error: Exception) -> Response:
 
 
 def create_app(gateway: Gateway) -> FastAPI:
-    app = FastAPI(openapi_url=None, max_body_size=LARGEST_BODY)
+    app = FastAPI(openapi_url=None, max_body_size=LARGEST_BODY, telemetry=_NO_TELEMETRY)
     app.state.gateway = gateway
     for kind in HTTPException, StoreUnavailable, Exception:
         app.add_exception_handler(kind, _failed)
+    app.router.routes += [incoming.READ_BACK, *api.ROUTES, *incoming.WRITES]
     app.include_router(router)
     app.include_router(monitoring.router)
-    # These know their caller first, and refuse a message over ISOPTER_MAX_MESSAGE_BYTES in FHIR's own way.
-    app.include_router(incoming.router, max_body_size=sys.maxsize)
-    app.include_router(api.router)
     console.install(app)
     return app

@@ -1,14 +1,17 @@
 """What a route can reach."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, field
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 
 from gateway.intake import Intake
 from gateway.settings import Settings
 from gateway.store.database import Database
+from gateway.web.issuers import IssuerSettings
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -17,11 +20,32 @@ class Gateway:
     db: Database
     intake: Intake
     wake: Callable[[], None]  # tells the workers that there is work; safe from any thread, and never blocks
+    _made: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def once(self, make: Callable[["Gateway"], T]) -> T:
+        """What routes keep between requests, made when it is first needed."""
+        if make not in self._made:
+            self._made[make] = make(self)
+        made: T = self._made[make]
+        return made
+
+
+def gateway_of(request: Request) -> Gateway:
+    gateway: Gateway = request.app.state.gateway
+    return gateway
+
+
+def fhir_base(request: Request) -> str:
+    # Behind a proxy, a link built from the request would send the next page's token in the clear.
+    return f"{str(gateway_of(request).once(_public_url) or request.base_url).rstrip('/')}/fhir"
+
+
+def _public_url(_: Gateway) -> object:
+    return IssuerSettings().public_url
 
 
 async def _gateway(request: Request) -> Gateway:
-    gateway: Gateway = request.app.state.gateway
-    return gateway
+    return gateway_of(request)
 
 
 Context = Annotated[Gateway, Depends(_gateway)]

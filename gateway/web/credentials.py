@@ -12,7 +12,7 @@ from gateway.store import sessions, tokens
 from gateway.store.database import Database
 from gateway.store.tokens import Scope, Token
 from gateway.web.grants import granted
-from gateway.web.issuers import Claims, Issuers, IssuerSettings
+from gateway.web.issuers import Claims, IssuerSettings
 
 T = TypeVar("T")
 _IMPLIED = {Scope.ADMIN: set(Scope), Scope.REVIEW: {Scope.READ}}
@@ -26,7 +26,11 @@ class Identity(Struct, frozen=True):
 class Credentials:
     def __init__(self, db: Database, settings: IssuerSettings) -> None:
         self._db = db
-        self._issuers = Issuers(settings)
+        self._issuers = None
+        if settings.oidc_issuer or settings.cds_clients:
+            from gateway.web.signatures import Issuers
+
+            self._issuers = Issuers(settings)
         self._tokens = _Recent[Token]()
         self._sessions = _Recent[Token]()
         self._signed = _Recent[Claims]()
@@ -45,7 +49,7 @@ class Credentials:
     async def signed(self, secret: str, request: Request) -> Identity | None:
         """None unless it is a JWT that names a trusted issuer. If it then fails its checks, this raises."""
         issuers, path = self._issuers, request.scope["path"]
-        if secret.count(".") != 2 or not (issuer := issuers.issuer_of(secret)):
+        if issuers is None or secret.count(".") != 2 or not (issuer := issuers.issuer_of(secret)):
             return None
         if issuer in issuers.clients and f"{path}/".startswith("/cds-services/"):
             await run_in_threadpool(issuers.cds_call, secret, issuer, path)

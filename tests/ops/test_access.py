@@ -10,6 +10,7 @@ from typing import Annotated
 
 import pytest
 from fastapi import Depends
+from fastapi.routing import iter_route_contexts
 
 from gateway.settings import Settings
 from gateway.store import audit, record, tokens
@@ -69,7 +70,8 @@ def test_every_route_but_the_open_ones_refuses_a_stranger(web):
     client = web()
     values = {"kind": "Observation", "address": "Observation/1", "eye": "od"}
     tried = 0
-    for template, methods in client.app.openapi()["paths"].items():
+    for route in iter_route_contexts(client.app.routes):
+        template, methods = route.path_format, route.methods
         if template in OPEN or template.startswith("/console/static/"):
             continue
         path = re.sub(r"\{(\w+)\}", lambda name: values.get(name[1], "1"), template)
@@ -78,7 +80,7 @@ def test_every_route_but_the_open_ones_refuses_a_stranger(web):
             refused = reply.status_code == 401 or reply.headers.get("location", "").startswith("/sign-in")
             assert refused, (method, path, reply.status_code)
             tried += 1
-    assert tried > 5
+    assert tried > 40
 
 
 def test_only_a_hash_of_a_token_or_a_session_is_stored(client, sqlite, settings, reader):

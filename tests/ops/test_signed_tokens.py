@@ -9,7 +9,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from gateway.store import audit
-from gateway.web import issuers
+from gateway.web import issuers, signatures
 from ml.errors import IsopterError
 
 AUDIENCE = "https://isopter.example/fhir"
@@ -143,7 +143,7 @@ def test_a_role_grants_what_the_site_says(client, issuer):
 
 
 def test_a_rotated_key_is_fetched_and_the_old_one_dropped(client, issuer, monkeypatch):
-    monkeypatch.setattr(issuers, "_COOLDOWN_SECONDS", 0)
+    monkeypatch.setattr(signatures, "_COOLDOWN_SECONDS", 0)
     assert client.get(SEARCH, headers=issuer.token()).status_code == 200
     issuer.documents["/keys"] = key_set(new=RSA)
     assert client.get(SEARCH, headers=issuer.token(RSA, "RS256", {"kid": "new"})).status_code == 200

@@ -4,13 +4,15 @@ import re
 from codecs import BOM_UTF8
 from dataclasses import dataclass, field
 from itertools import islice
+from urllib.parse import parse_qsl
 
 from msgspec import Raw, Struct
 
 from gateway.facts import Fact
 from gateway.fhir.incoming.envelope import Filed, Request, Route
-from gateway.fhir.incoming.parsing import ID, MAX_ENTRIES, Fault, Resource, check_shape, decode
+from gateway.fhir.incoming.parsing import MAX_ENTRIES, Fault, Resource, check_shape, decode
 from gateway.fhir.incoming.references import located
+from gateway.fhir.terms import ID
 from gateway.identity import PatientId
 from gateway.messages import Problem
 
@@ -119,6 +121,8 @@ def _hold(entry: Entry, request: Request, listed: BundleEntry, condition: str | 
         raise Fault("structure", f"a {resource.kind} was sent to the URL of {entry.kind}")
     if entry.method == "PUT" and not (entry.id or condition):
         raise Fault("structure", "a PUT needs an id or a condition in its URL")
+    if not entry.id and condition and resource.kind != "Patient" and not _is_selective(condition):
+        raise Fault("structure", "the condition in the URL would match every patient's: give it a value")
     if entry.id and resource.id not in (None, entry.id):
         raise Fault("structure", "the id in the resource is not the one in the URL", "id")
     if resource.id is not None and not re.fullmatch(ID, resource.id):
@@ -135,3 +139,9 @@ def _hold(entry: Entry, request: Request, listed: BundleEntry, condition: str | 
     if resource.id and (lasting or request.route is Route.FILE):
         resource.address = f"{resource.base}{resource.kind}/{resource.id}"
         resource.name = resource.address if lasting else None
+
+
+def _is_selective(condition: str) -> bool:
+    """Under `identifier=system|`, as from a sender's empty field, each exam would replace the last."""
+    values = [value for name, value in parse_qsl(condition, True) if name not in ("_format", "_pretty")]
+    return bool(values) and all(value.rpartition("|")[2].strip() for value in values)

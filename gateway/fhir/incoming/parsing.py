@@ -6,6 +6,7 @@ eyes is never validated, and an element that recurs in every exam is validated o
 
 import re
 from collections.abc import Callable, Iterator
+from copy import copy
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache, wraps
 from hashlib import blake2b
@@ -26,7 +27,6 @@ MAX_DEPTH = 64
 MAX_ENTRIES = 10_000
 MAX_VALUES = 2_000_000  # in a message
 MAX_RESOURCE_VALUES = 20_000  # a 30-2 with every sensitivity and deviation has 4,000
-ID = r"[A-Za-z0-9.-]{1,64}"
 ATTACHMENTS = frozenset({"presentedForm", "photo"})
 
 _BRACKETS = bytes.maketrans(b"{}", b"[]")
@@ -158,16 +158,22 @@ class Resource:
         self.written: datetime | None = None
         self.condition: str | None = None  # the query of a conditional PUT
         self.container: Resource | None = None
-        self._values: int | None = None
+        self._fields: Fields | None = None
 
     def fields(self) -> Fields:
-        if self._values is None:
+        if self._fields is None:
             view = memoryview(self.raw)
             chunks = range(0, len(view), _CHUNK) if len(view) > MAX_RESOURCE_VALUES else ()
-            self._values = sum(_values(bytes(view[start : start + _CHUNK])) for start in chunks)
-        if self._values > MAX_RESOURCE_VALUES:
-            raise Fault("too-long", f"the resource has over {MAX_RESOURCE_VALUES:,} JSON values")
-        return decode(self.raw, Fields)
+            if sum(_values(bytes(view[start : start + _CHUNK])) for start in chunks) > MAX_RESOURCE_VALUES:
+                raise Fault("too-long", f"the resource has over {MAX_RESOURCE_VALUES:,} JSON values")
+            self._fields = decode(self.raw, Fields)
+        return self._fields
+
+    def saying(self, elements: dict[str, Any]) -> "Resource":
+        """One in the same place, with these elements instead."""
+        other = copy(self)
+        other.raw, other._fields = msgspec.json.encode(elements), None
+        return other
 
     def without(self, *names: str) -> bytes:
         """Its JSON, less these elements and any attachment."""

@@ -6,7 +6,8 @@ from collections import defaultdict
 from msgspec import Raw
 
 from gateway.fhir.incoming.envelope import FILES, Found, Sources
-from gateway.fhir.incoming.parsing import ID, MAX_ENTRIES, Fault, Resource, decode
+from gateway.fhir.incoming.parsing import MAX_ENTRIES, Fault, Resource, decode
+from gateway.fhir.terms import ID
 
 _ADDRESS = re.compile(
     rf"(https?://[^?#\x00-\x20]{{1,400}}/|{FILES})?([A-Z][A-Za-z]{{1,40}}/{ID})(?:/_history/{ID})?"

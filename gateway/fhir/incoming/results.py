@@ -1,17 +1,15 @@
 """What one Observation or DiagnosticReport says by itself, before its report or its members are asked."""
 
 from contextlib import suppress
-from copy import copy
 from datetime import date, datetime
 from zoneinfo import ZoneInfo
 
-import msgspec
 from fhir.resources.R4B.codeableconcept import CodeableConcept
 from fhir.resources.R4B.device import Device
 from fhir.resources.R4B.diagnosticreport import DiagnosticReport
 from fhir.resources.R4B.observation import Observation
 from fhir.resources.R4B.reference import Reference
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from gateway import codes, words
 from gateway.codes import Code
@@ -155,11 +153,8 @@ def _halves(resource: Resource, fields: Fields) -> list[Resource]:
                 "invalid", "both eyes are here, and this does not say which it is of", f"component[{index}]"
             )
     shared = {name: raw for name, raw in fields.items() if name not in ("bodySite", "focus")}
-    halves = [copy(resource) for _ in Eye]
-    for half, eye in zip(halves, Eye, strict=True):
-        own = [part for part, named in zip(parts, sides, strict=True) if named != {eye.fellow}]
-        half.raw = Raw(msgspec.json.encode(shared | {"component": own}))
-    return halves
+    own = [[part for part, named in zip(parts, sides, strict=True) if named != {eye.fellow}] for eye in Eye]
+    return [resource.saying(shared | {"component": half}) for half in own]
 
 
 def _titled(result: Result) -> None:

@@ -3,28 +3,28 @@
 import asyncio
 import io
 import re
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
-from typing import Annotated
 
-from fastapi import APIRouter, Depends, Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.convertors import StringConvertor, register_url_convertor
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from gateway.fhir.incoming import envelope
 from gateway.fhir.incoming.answers import answer, answer_hook
 from gateway.fhir.incoming.entries import TAKEN
-from gateway.fhir.incoming.envelope import Route
 from gateway.fhir.incoming.hospital import NUDGE, Hospital, from_server
 from gateway.fhir.incoming.message import OWN_ID
-from gateway.fhir.incoming.parsing import ID
 from gateway.fhir.incoming.receiver import PASSED_OVER, Receiver, Taken
 from gateway.fhir.replies import FhirError, FhirResponse, issue, outcome
+from gateway.fhir.terms import ID
 from gateway.store import notes, resources
-from gateway.web.access import Caller, Scope, require
-from gateway.web.context import Gateway
-from gateway.web.issuers import IssuerSettings
+from gateway.web.access import Caller, Scope, guarded
+from gateway.web.context import Gateway, fhir_base, gateway_of
 
 # Larger bodies take turns, so that memory is bounded however many connections there are.
 _SMALL_BYTES = 2**18
@@ -40,16 +40,9 @@ _convertor("fhir_id", ID)
 # Isopter's own patients, exams and models are served by the read API.
 _convertor("fhir_sent", rf"(?:{'|'.join(TAKEN)})/(?!{OWN_ID}$|(?<=Device/)models-){ID}")
 
-router = APIRouter(prefix="/fhir")
-Sender = Annotated[Caller, Depends(require(Scope.SEND))]
 
-
-@router.post("/hook")
-@router.post("/hook/{kind:fhir_type}")
-@router.api_route("/hook/{kind:fhir_type}/{id:fhir_id}", methods=["PUT", "DELETE"])
-@router.api_route("/hook/{kind:fhir_type}/{id:fhir_id}/_history/{version:fhir_id}", methods=["PUT", "DELETE"])
-async def hook(request: Request, _: Sender) -> Response:
-    inlet = _inlet(request)
+async def _hook(request: Request, _: Caller) -> Response:
+    inlet = gateway_of(request).once(_Inlet)
     if request.method == "POST" and request.headers.get("content-length", _chunked(request)) == "0":
         # A notification with no payload only says that something has changed.
         await run_in_threadpool(notes.put, inlet.gateway.db, NUDGE, time.time())
@@ -58,11 +51,7 @@ async def hook(request: Request, _: Sender) -> Response:
     return answer_hook(taken, None if taken.bundle else taken.outcomes[0].content)
 
 
-@router.post("")
-@router.post("/")
-@router.api_route("/{kind:fhir_type}", methods=["POST", "PUT", "DELETE"])
-@router.api_route("/{kind:fhir_type}/{id:fhir_id}", methods=["PUT", "DELETE"])
-async def write(request: Request, caller: Sender) -> Response:
+async def _write(request: Request, caller: Caller) -> Response:
     params, query = request.path_params, request.scope["query_string"].decode("latin-1")
     if request.method == "DELETE" and (params["kind"] not in TAKEN or "id" not in params):
         raise FhirError(405, "not-supported", f"Delete by id, and only {', '.join(TAKEN)}.")
@@ -71,15 +60,13 @@ async def write(request: Request, caller: Sender) -> Response:
         raise FhirError(415, "not-supported", "NDJSON is sent by POST.")
     conditional = request.method == "PUT" and "id" not in params and query
     url = _path(request) + (f"?{query}" if conditional else "")
-    inlet = _inlet(request)
-    site = f"{str(inlet.public_url or request.base_url).rstrip('/')}/fhir/"
-    sent = envelope.Request(Route.DIRECT, "", caller.name, request.method, url, ndjson, site)
+    inlet, site = gateway_of(request).once(_Inlet), f"{fhir_base(request)}/"
+    sent = envelope.Request(envelope.Route.DIRECT, "", caller.name, request.method, url, ndjson, site)
     return answer(await inlet.receive(request, sent), site, request.headers.get("prefer", ""))
 
 
-@router.get("/{address:fhir_sent}")
-def read_back(request: Request, caller: Annotated[Caller, Depends(require(Scope.READ))]) -> Response:
-    kept = resources.get(request.app.state.gateway.db, request.path_params["address"])
+async def _read_back(request: Request, caller: Caller) -> Response:
+    kept = await run_in_threadpool(resources.get, gateway_of(request).db, request.path_params["address"])
     if kept is None or kept.content in (None, PASSED_OVER):
         raise FhirError(404, "not-found", "Nothing is kept under this id.")
     if not kept.content:
@@ -92,13 +79,16 @@ class _Inlet:
     def __init__(self, gateway: Gateway) -> None:
         self.gateway = gateway
         self.receiver = Receiver(gateway.db, gateway.settings, Hospital.configured())
-        self.public_url = IssuerSettings().public_url
+        # More threads only contend for the GIL, unless some are waiting for the hospital's server.
+        self._threads = ThreadPoolExecutor(8 if self.receiver.hospital else 2, "fhir-input")
         self._large = asyncio.Lock()
 
     async def receive(self, request: Request, sent: envelope.Request) -> Taken:
         origin = request.client.host if request.client else ""
         async with AsyncExitStack() as turn:
-            taken = await run_in_threadpool(self.receiver.take, sent, await self._body(request, turn), origin)
+            taken = await asyncio.get_running_loop().run_in_executor(
+                self._threads, self.receiver.take, sent, await self._body(request, turn), origin
+            )
             if taken.arrival:
                 await self.gateway.intake.submit(taken.arrival)
             else:
@@ -131,14 +121,6 @@ class _Inlet:
         return body.getvalue()
 
 
-def _inlet(request: Request) -> _Inlet:
-    state = request.app.state
-    if not hasattr(state, "fhir_inlet"):
-        state.fhir_inlet = _Inlet(state.gateway)
-    inlet: _Inlet = state.fhir_inlet
-    return inlet
-
-
 def _path(request: Request) -> str:
     params = request.path_params
     path = "/".join(params[name] for name in ("kind", "id") if name in params)
@@ -148,3 +130,20 @@ def _path(request: Request) -> str:
 def _chunked(request: Request) -> str:
     """The length of a body that states none."""
     return "unknown" if "transfer-encoding" in request.headers else "0"
+
+
+READ_BACK = Route("/fhir/{address:fhir_sent}", guarded(Scope.READ, _read_back))
+# These know their caller first, and refuse a body that is too long in FHIR's own way.
+WRITES = [
+    Route(f"/fhir{path}", guarded(Scope.SEND, take), methods=methods.split(), max_body_size=sys.maxsize)
+    for take, methods, path in (
+        (_hook, "POST", "/hook"),
+        (_hook, "POST", "/hook/{kind:fhir_type}"),
+        (_hook, "PUT DELETE", "/hook/{kind:fhir_type}/{id:fhir_id}"),
+        (_hook, "PUT DELETE", "/hook/{kind:fhir_type}/{id:fhir_id}/_history/{version:fhir_id}"),
+        (_write, "POST", ""),
+        (_write, "POST", "/"),
+        (_write, "POST PUT DELETE", "/{kind:fhir_type}"),
+        (_write, "PUT DELETE", "/{kind:fhir_type}/{id:fhir_id}"),
+    )
+]

@@ -25,6 +25,7 @@ class Shelf(ABC):
     kind: str
     profile: str | None = None
     versioned = False
+    quick = False  # one patient's are a few rows, which an index finds
     parameters: ClassVar[Mapping[str, Parameter]]
     includes: ClassVar[Mapping[str, str]] = {}  # a search parameter -> the element that it follows
 

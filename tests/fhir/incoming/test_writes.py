@@ -160,6 +160,21 @@ def test_both_eyes_survive_conditional_puts_of_reports(site):
     assert site.exams() == [("OD", {"md": -3}), ("OS", {"md": -2})]
 
 
+@pytest.mark.parametrize(
+    "condition", ["identifier=", "identifier=urn:x%7C", "_format=json", "code=1&patient="]
+)
+def test_a_condition_with_no_value_cannot_replace_another_patients_exam(site, condition):
+    replies = [site.put(field(subject=mrn(number)), f"Observation?{condition}") for number in "12"]
+    assert [reply.status_code for reply in replies] == [400, 400]
+    assert site.states() == ["held", "held"]
+
+
+def test_a_correction_is_not_lost_to_a_conditional_create(site):
+    for md, status in (-1, "final"), (-1, "final"), (-2, "corrected"):
+        site.post(field(md, status=status, **NAMED), **{"If-None-Exist": "identifier=urn:x|VF1"})
+    assert site.exams() == [("OD", {"md": -2})]
+
+
 def test_two_writes_to_one_resource_in_a_transaction_are_refused(site):
     reply = site.post(bundle(*(entry(field(md, id="1"), "PUT") for md in (-1, -2)), type="transaction"))
     assert (reply.status_code, site.exams()) == (409, [])
