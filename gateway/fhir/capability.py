@@ -13,7 +13,8 @@ def capability_statement(base: str) -> Json:
     for kind in TAKEN:
         resource = served.setdefault(kind, {"type": kind, "interaction": [{"code": "read"}]})
         resource["interaction"] += [{"code": code} for code in ("create", "update", "delete")]
-        resource |= {"updateCreate": True, "conditionalUpdate": True, "conditionalDelete": "not-supported"}
+        resource |= {"updateCreate": True, "conditionalCreate": False, "conditionalUpdate": True}
+        resource["conditionalDelete"] = "not-supported"
     about = "Isopter takes visual fields and OCT results, and serves each eye's glaucoma risk."
     return {
         "resourceType": "CapabilityStatement",

@@ -12,7 +12,7 @@ import msgspec
 from pydantic import Field, FilePath, HttpUrl, SecretStr, model_validator
 
 from gateway.delivery import Unavailable, client_tls
-from gateway.fhir.terms import FHIR_JSON, Json
+from gateway.fhir.terms import FHIR_JSON, ID, Json
 from gateway.settings import Section
 from ml.errors import IsopterError
 
@@ -21,7 +21,7 @@ __all__ = ["Client", "Refused", "ServerSettings", "Unavailable", "retry_after"]
 # httpx logs each URL, and a search's URL holds a patient's number.
 logging.getLogger("httpx").setLevel(logging.WARNING)
 
-_REFERENCE = re.compile(r"([A-Z][A-Za-z]+/(?!\.+(?:/|$))[A-Za-z0-9.-]{1,64})(/_history/[A-Za-z0-9.-]{1,64})?")
+_REFERENCE = re.compile(rf"([A-Z][A-Za-z]+/(?!\.+(?:/|$)){ID})(/_history/{ID})?")
 
 
 class ServerSettings(Section):
@@ -112,15 +112,10 @@ class Client:
         return _answer(reply)
 
     def read(self, reference: str) -> Json:
-        path = self.local(reference)
-        if path is None:
-            raise IsopterError("a reference points outside the configured FHIR server")
-        return self.request("GET", path)
-
-    def local(self, reference: str) -> str | None:
-        """`Type/id`, if the reference names a resource on this server."""
         match = _REFERENCE.fullmatch(reference.removeprefix(f"{self.url}/"))
-        return match[1] if match else None
+        if match is None:
+            raise IsopterError("a reference points outside the configured FHIR server")
+        return self.request("GET", match[1])
 
     def search(self, kind: str, params: Mapping[str, Any]) -> Iterator[Json]:
         """Each page of a search, as a Bundle."""

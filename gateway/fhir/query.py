@@ -1,9 +1,10 @@
 """A search's parameters, read strictly: one that was ignored would widen the search without a word."""
 
 import base64
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import tzinfo
+from datetime import UTC, datetime, tzinfo
 from typing import Any, NamedTuple
 
 import msgspec
@@ -17,6 +18,7 @@ from gateway.store.search import Criterion, Identifier, Key, Order
 
 DEFAULT_COUNT, MAX_COUNT = 50, 500
 MAX_VALUES = 200
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
 class Site(NamedTuple):
@@ -34,6 +36,7 @@ class Parameter(NamedTuple):
     read: Callable[[str, Site], Iterable[Any]]  # one value -> the stored values that it matches
     about: str
     sorts: Any = None  # the type of the sorted value, if it can be sorted by
+    target: str = ""  # the type of resource that a reference names
 
 
 @dataclass
@@ -52,10 +55,11 @@ class Query:
             return None
         try:
             parts = msgspec.json.decode(base64.urlsafe_b64decode(self.cursor + "=="), type=list)
-            if any(isinstance(part, str) and not part.isprintable() for part in parts):
+            if any(isinstance(part, str) and "\0" in part for part in parts):
                 raise ValueError
-            return tuple(msgspec.convert(part, kind) for part, kind in zip(parts, types, strict=True))
-        except (ValueError, RecursionError, msgspec.MsgspecError):
+            key = [msgspec.convert(part, kind) for part, kind in zip(parts, types, strict=True)]
+            return tuple(part.astimezone(UTC) if isinstance(part, datetime) else part for part in key)
+        except (ValueError, OverflowError, RecursionError, msgspec.MsgspecError):
             raise FhirError(400, "value", "_cursor is not from this search. Follow the next link.") from None
 
 
@@ -67,12 +71,12 @@ def read_query(
     pairs: Sequence[tuple[str, str]], parameters: Mapping[str, Parameter], includes: Sequence[str], site: Site
 ) -> Query:
     query = Query()
-    listed = [(name, text, values.split(text, ",") if "," in text else [text]) for name, text in pairs]
+    listed = [(name, text, values.split(text, ",")) for name, text in pairs]
     if sum(len(pieces) for *_, pieces in listed) > MAX_VALUES:
         raise FhirError(400, "too-costly", f"A search may have at most {MAX_VALUES} values.")
     for name, text, pieces in listed:
         try:
-            if not all(pieces) or not text.isprintable():
+            if not all(pieces) or _CONTROL.search(text):
                 raise ValueError("a value, in printable characters")
             if name not in ("_format", "_pretty") and not _control(query, name, text, parameters, includes):
                 query.criteria.append(_criterion(name, pieces, parameters, site))
@@ -104,7 +108,10 @@ def _control(
         case "_summary":
             _one_of(text, ("count", "false"))
         case "_include":
-            query.includes.append(_one_of(text, includes))
+            include = ":".join(text.split(":")[:2])
+            target = parameters[_one_of(include, includes).partition(":")[2]].target
+            _one_of(text, (include, f"{include}:{target}"))
+            query.includes.append(include)
         case "_sort":
             for key in text.split(","):
                 by = parameters[_one_of(key.removeprefix("-"), [n for n, p in parameters.items() if p.sorts])]
@@ -123,13 +130,17 @@ def _one_of(text: str, allowed: Sequence[str]) -> str:
 
 
 def _criterion(name: str, pieces: list[str], parameters: Mapping[str, Parameter], site: Site) -> Criterion:
-    plain = name.removesuffix(":not").replace(":Patient", "").replace(":identifier", ".identifier")
-    negated = name.endswith(":not")
+    plain, negated = name.removesuffix(":not").replace(":identifier", ".identifier"), name.endswith(":not")
+    own, _, modified = plain.partition(":")
+    # A reference may name its type, as in subject:Patient.identifier.
+    kind, dot, chain = modified.partition(".")
+    if kind and own in parameters and kind == parameters[own].target:
+        plain = own + dot + chain
     parameter = parameters.get(plain)
     if parameter is None or (negated and parameter.type != "token"):
         known = ", ".join(parameters)
         raise FhirError(400, "not-supported", f"{name} is not a parameter here. These are: {known}.")
-    matched = [value for piece in pieces for value in parameter.read(piece, site)]
+    matched = [value for piece in dict.fromkeys(pieces) for value in parameter.read(piece, site)]
     return Criterion(parameter.field, matched, negated)
 
 
@@ -154,9 +165,10 @@ def coded(field: str, codes: Mapping[tuple[str | None, str], Any], about: str) -
 
 
 def referring(field: str, kind: str, about: str) -> Parameter:
-    return Parameter(
-        "reference", field, lambda text, site: filter(None, [values.reference(text, kind, site.base)]), about
-    )
+    def read(text: str, site: Site) -> Iterable[str]:
+        return filter(None, [values.reference(text, kind, site.base)])
+
+    return Parameter("reference", field, read, about, target=kind)
 
 
 def _own_identifier(text: str, _: Site) -> list[str]:

@@ -6,7 +6,9 @@ import pytest
 
 from gateway.facts import Merge, Report, Review, Status
 from gateway.fhir.shelves import SHELVES, exams
+from gateway.fhir.terms import SYSTEMS
 from gateway.findings import Findings, Layer, as_tested
+from gateway.identity import Person
 from gateway.results import eye_id, flags_for_review
 from gateway.settings import Settings
 from gateway.store import audit, record
@@ -157,6 +159,14 @@ def test_each_search_finds_what_a_filter_over_everything_does(full):
         f"Observation?_lastUpdated=gt{moment}": lambda r: updated(r) > moment,
         f"Patient?identifier={system}|{one.number}": lambda r: r["id"] == one.id,
         "Patient?name=öra": lambda r: r["id"] == one.id,
+        "Patient?family=ORA&given=pat": lambda r: r["id"] == one.id,
+        "Patient?name=o\u0308ra," + ",".join(f"zz.{n}" for n in range(190)): lambda r: r["id"] == one.id,
+        f"RiskAssessment?performer:Device={risks[0]['performer']['reference']}&eye=OS": lambda r: (
+            "-os-" in r["id"]
+        ),
+        "RiskAssessment?eye=OD&flag=" + ",".join([f"{SYSTEMS}/flag|"] * 150): lambda r: (
+            "-od-" in r["id"] and flags(r)
+        ),
         "Patient?gender:not=female&active=true": lambda r: r["gender"] != "female" and r["active"],
         "Patient?birthdate=lt1960": lambda r: r["birthDate"] < "1960",
         "Task?eye=OD&status=requested": lambda r: "-od-" in r["id"] and r["status"] == "requested",
@@ -203,7 +213,7 @@ def test_a_long_search_for_exams_goes_on_from_where_it_was_cut_short(full, monke
 
 def test_a_search_can_bring_its_patients_and_be_sent_as_a_form(full):
     who = full.who[Story.RAPID]
-    form = {"patient.identifier": who.number, "_include": "RiskAssessment:patient"}
+    form = {"patient.identifier": who.number, "_include": "RiskAssessment:subject:Patient"}
     page = full.client.post("/fhir/RiskAssessment/_search?method=progression", data=form).json()
     assert [entry["search"]["mode"] for entry in page["entry"]] == ["match", "match", "include"]
     assert (page["total"], page["entry"][2]["resource"]["id"]) == (2, who.id)
@@ -222,6 +232,11 @@ def cursor(text):
         ("RiskAssessment?patient.identifier=|", 400, "system|code"),
         ("RiskAssessment?patient.identifier=%00", 400, "printable"),
         ("RiskAssessment?patient:missing=true", 400, "not a parameter"),
+        ("RiskAssessment?patient:Group=1", 400, "not a parameter"),
+        ("RiskAssessment?_include=RiskAssessment:patient:Group", 400, "RiskAssessment:patient:Patient"),
+        ("Patient?name=" + "a" * 101, 400, "at most 100"),
+        ("RiskAssessment?_sort=_lastUpdated&" + cursor('["0001-01-01T00:00:00+09:00","a","b"]'), 400, "next"),
+        ("RiskAssessment/-progression/_history", 404, "No RiskAssessment"),
         ("RiskAssessment?date:not=2024", 400, "not a parameter"),
         ("RiskAssessment?method=rapid_worsening", 400, "rapid-worsening"),
         ("RiskAssessment?probability=gt30%25", 400, "a number"),
@@ -292,6 +307,8 @@ def test_a_new_exam_makes_a_new_version_under_the_same_id(clinic):
     newest = http.get(url)
     assert (newest.headers["ETag"], len(newest.json()["basis"])) == ('W/"3"', 3)
     assert http.get(url, headers={"If-None-Match": 'W/"3"'}).status_code == 304
+    assert http.get(url, headers={"If-None-Match": "*"}).status_code == 304
+    assert http.get(f"/fhir/RiskAssessment/{who.id}-od/_history").status_code == 404
     assert http.get(url, headers={"If-None-Match": 'W/"2"'}).status_code == 200
     history = found(http, f"{url}/_history?_count=2")
     assert [len(version["basis"]) for version in history] == [3, 2, 1]
@@ -312,6 +329,22 @@ def test_paging_loses_nothing_while_results_arrive(clinic):
         seen += [entry["resource"]["id"] for entry in page["entry"]]
         clinic.tell(report(patient=someone()))
     assert set(before) <= set(seen) and len(seen) == len(set(seen))
+
+
+def test_any_name_can_be_searched_for_and_can_end_a_page(clinic):
+    families = ["de\N{NO-BREAK SPACE}Vries", "Mu\u0308ller", "MÜLLER", "Miller", "O'Neill (2)", "Ёлкин", "김"]
+    for family in families:
+        clinic.tell(report(patient=someone(), person=Person(family, "Patient")))
+    http = clinic.http()
+
+    def named(search):
+        return sorted(one["name"][0]["family"] for one in found(http, f"/fhir/Patient?{search}"))
+
+    assert named("_sort=family&_count=1") == sorted(families)
+    assert named("family=muller") == named("name=Müll") == sorted(families[1:3])
+    assert named("given=muller") == named("family=uller") == named("family=M.ller") == []
+    for family in families[0], *families[3:]:
+        assert named(f"family={family.lower()}") == [family]
 
 
 def test_a_corrected_exam_is_found_under_its_new_date_alone(clinic):

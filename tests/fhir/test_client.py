@@ -51,7 +51,9 @@ def test_the_token_goes_nowhere_else_whatever_a_link_redirect_or_reference_says(
     for reference in f"{elsewhere.url}/Patient/1", f"{server.url}x/Patient/1", "Patient/..", "Patient/1?a=b":
         with pytest.raises(IsopterError, match="outside"):
             client.read(reference)
-    assert client.local(f"{server.url}/Patient/1/_history/2") == "Patient/1"
+    with pytest.raises(Unavailable, match="redirects"):
+        client.read(f"{server.url}/Patient/2/_history/3")
+    assert server.calls[-1].path == "/fhir/Patient/2"
     assert not elsewhere.calls
 
 

@@ -17,8 +17,7 @@ def answer(taken: Taken, site: str, prefer: str) -> Response:
     if taken.bundle and not (refused and taken.bundle == "transaction"):
         kind = "transaction" if taken.bundle == "transaction" else "batch"
         entries = [_entry(one, prefer) for one in taken.outcomes]
-        bundle: Json = {"resourceType": "Bundle", "type": f"{kind}-response"}
-        return FhirResponse(bundle | {"entry": entries} if entries else bundle)
+        return _bundle(kind, entries)
     if refused:
         status = min(map(_status, refused))
         held = issue(
@@ -40,9 +39,13 @@ def answer_hook(taken: Taken, echo: bytes | None) -> Response:
     if echo:
         return Response(echo, media_type=FhirResponse.media_type)
     if taken.bundle:
-        entries = [{"response": {"status": "200 OK"}} for _ in taken.outcomes]
-        return FhirResponse({"resourceType": "Bundle", "type": "transaction-response", "entry": entries})
+        return _bundle("transaction", [{"response": {"status": "200 OK"}} for _ in taken.outcomes])
     return FhirResponse(outcome(_issue(taken.outcomes[0]) | {"severity": "information"}))
+
+
+def _bundle(kind: str, entries: list[Json]) -> Response:
+    bundle: Json = {"resourceType": "Bundle", "type": f"{kind}-response"}
+    return FhirResponse(bundle | {"entry": entries} if entries else bundle)
 
 
 def _status(one: Outcome) -> int:

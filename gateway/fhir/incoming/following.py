@@ -1,6 +1,5 @@
 """Fetching from the hospital's server: what has changed, and a patient's earlier exams."""
 
-import re
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 
@@ -14,6 +13,7 @@ from gateway.fhir.incoming.parsing import Fault, Resource
 from gateway.fhir.incoming.receiver import Receiver, Taken
 from gateway.fhir.incoming.references import located
 from gateway.fhir.terms import Json
+from gateway.fhir.values import escape
 from gateway.store import notes, resources
 from gateway.store.database import Database
 
@@ -79,7 +79,7 @@ class Following:
         self._advance(name, began or cursor)
 
     def earlier_exams(self, system: str, number: str) -> Iterator[int]:
-        token = "|".join(re.sub(r"([\\|,$])", r"\\\1", part) for part in (system, number))
+        token = f"{escape(system)}|{escape(number)}"
         try:
             found, _ = next(self._hospital.pages("Patient", {"identifier": token, "_count": "10"}))
         except Refused as refusal:

@@ -21,13 +21,20 @@ from gateway.fhir.terms import instant
 from gateway.store import search
 from gateway.store.search import Span
 
+_LONGEST_NAME = 100
+
 
 def _seconds(text: str, site: Site) -> list[Span]:
     return [Span(*(end and end.timestamp() for end in span)) for span in instants(text, site)]
 
 
 def _name(field: str, about: str, sorts: type | None = None) -> Parameter:
-    return Parameter("string", field, lambda text, _: [values.unescape(text)], about, sorts)
+    def start(text: str, _: Site) -> list[str]:
+        if len(text) > _LONGEST_NAME:
+            raise ValueError(f"at most {_LONGEST_NAME} characters")
+        return [values.unescape(text)]
+
+    return Parameter("string", field, start, about, sorts)
 
 
 class Patients(Shelf):

@@ -51,12 +51,14 @@ def _target(text: str, site: Site) -> list[str]:
 EYE = coded("eye", {(f"{SYSTEMS}/eye", eye): eye for eye in Eye}, "OD, the right eye, or OS, the left")
 _FLAG = coded("flag", {(f"{SYSTEMS}/flag", code): code for code in FlagCode}, "A review flag")
 _UPDATED = Parameter("date", "updated", instants, "When the result last changed", datetime)
-_MODELS = Parameter("reference", "bundle", _bundles, "The Device that stands for a version of the models")
+_MODELS = Parameter(
+    "reference", "bundle", _bundles, "The Device for a version of the models", target="Device"
+)
 _COMMON = {"_id": ID, "_lastUpdated": _UPDATED, "eye": EYE}
 
 
 class _Parts(Shelf):
-    versioned = True
+    versioned = quick = True
     parts: Sequence[str]
     always: Sequence[Criterion] = ()
 
@@ -84,11 +86,14 @@ class _Parts(Shelf):
             eye_id, parts, after = None, self.parts, query.after(datetime, str, _Number, str)
         else:
             eye_id, part = self._split(id)
+            if not part:
+                return Page([])
             parts, after = [part], query.after(_Number, str)
         return self._page(site, search.history(site.db, parts, eye_id, since, after, query.count + 1), query)
 
     def _split(self, id: str) -> tuple[str, str]:
-        part = next((part for part in self.parts if id.endswith(f"-{part}")), "")
+        """The eye's id and the part, which is empty if this is no part's id."""
+        part = next((part for part in self.parts if id[1:].endswith(f"-{part}")), "")
         return id.removesuffix(f"-{part}"), part
 
     def _narrowed(self, query: Query) -> tuple[list[str], list[Criterion]]:
@@ -169,7 +174,7 @@ class Provenances(_Parts):
     parts = (resources.PROVENANCE,)
     parameters = _COMMON | {
         **of_patient("patient"),
-        "target": Parameter("reference", "eye_id", _target, "A RiskAssessment"),
+        "target": Parameter("reference", "eye_id", _target, "A RiskAssessment", target="RiskAssessment"),
         "recorded": _UPDATED,
         "agent": _MODELS,
     }

@@ -91,7 +91,7 @@ def any_of(column: Column, values: Sequence[Any]) -> Clause:
     if not values:
         return sa.false()
     if not isinstance(values[0], Span):
-        return sa.or_(*(column == value for value in values))
+        return column == values[0] if len(values) == 1 else column.in_(values)
     return sa.or_(
         *(
             sa.and_(

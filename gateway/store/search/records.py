@@ -1,7 +1,11 @@
 """Searching patients, and the visits that their exams are filed under."""
 
+import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from datetime import UTC, date, datetime
+from functools import cache
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -21,6 +25,7 @@ from gateway.store.search.criteria import (
     in_order,
     onward,
 )
+from gateway.store.worklist import searchable
 from ml.clinical.exams import Sex
 
 
@@ -125,11 +130,32 @@ def _patient_clause(criterion: Criterion) -> Clause:
         clause = identified(values)
     elif field in ("name", "family", "given"):
         columns = [patients.c.family, patients.c.given] if field == "name" else [patients.c[field]]
-        # SQLite folds the case of ASCII alone, so the usual spellings of other letters are tried too.
-        starts = {spelling for text in values for spelling in (text, text.title(), text.upper())}
-        clause = sa.or_(*(c.istartswith(start, autoescape=True) for c in columns for start in sorted(starts)))
+        clause = sa.or_(*(_named(columns, start) for start in values))
     elif field == "active":
         clause = any_of(patients.c.merged_into.is_(None), values)
     else:
         clause = any_of(patients.c[field], values)
     return sa.not_(sa.func.coalesce(clause, False)) if negated else clause
+
+
+def _named(columns: list[sa.Column[str]], start: str) -> Clause:
+    """FHIR's rule for text, which neither database has: the same start, whatever the case and accents."""
+    letters = (_letter(c) for c in unicodedata.normalize("NFC", start))
+    pattern = "^" + "[\u0300-\u036f]*".join(letters)
+    # The first test only spares most rows the second, which is slow.
+    return patients.c.search.contains(searchable(start)) & sa.or_(*(c.regexp_match(pattern) for c in columns))
+
+
+def _letter(character: str) -> str:
+    if not character.isalpha():
+        return re.escape(character)
+    return f"[{character}{_spellings().get(searchable(character), '')}]"
+
+
+@cache
+def _spellings() -> dict[str, str]:
+    """Each Latin, Greek or Cyrillic letter, in either case and with any accent."""
+    alike: dict[str, str] = defaultdict(str)
+    for letter in filter(str.isalpha, map(chr, range(0x2000))):
+        alike[searchable(letter)] += letter
+    return alike
