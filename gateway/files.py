@@ -103,7 +103,7 @@ class Files:
                 fault = ""
                 yield message
         except (OSError, IsopterError) as error:
-            fault = str(error.strerror if isinstance(error, OSError) else error)
+            fault = str(getattr(error, "strerror", None) or error)
         if fault:
             self._fail(f"{name}: {fault}")
 

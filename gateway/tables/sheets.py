@@ -1,25 +1,29 @@
 """The cells of a CSV file or a workbook, as text, a row at a time."""
 
 import csv
-import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from zipfile import BadZipFile, ZipFile, is_zipfile
+from zipfile import BadZipFile
 from zlib import error as ZlibError
 
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError, SheetVisibleEnum
+from python_calamine import (
+    CalamineError,
+    CalamineSheet,
+    CalamineWorkbook,
+    CellError,
+    SheetTypeEnum,
+    SheetVisibleEnum,
+)
 
+from gateway.tables import extent
 from gateway.tables.columns import TableError, read_header
 
 WORKBOOKS = frozenset({".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"})
 HEADER_WITHIN_ROWS = 50
 _LONGEST_LINE = 2**20
-_MOST_CELLS = 25_000_000
-_DECLARED = re.compile(rb'dimension ref="(?:\w+:)?([A-Z]{1,3})([0-9]{1,7})"')
-_FILLED = re.compile(rb'[<:]c r="([A-Z]{1,3})([0-9]{1,7})"[^<>]*(?<!/)>')
 Cells = Iterator[tuple[str, list[str]]]  # where each row is, and its cells
 
 
@@ -29,10 +33,11 @@ def sheets(path: Path, encoding: str) -> Iterator[tuple[str, Cells | None]]:
         yield "", _csv_rows(path, encoding)
         return
     try:
-        if path.suffix.lower() in (".xlsx", ".xlsm"):
-            _check_extent(path)
+        extent.check(path)
         with CalamineWorkbook.from_path(path) as workbook:
             for sheet in workbook.sheets_metadata:
+                if sheet.typ != SheetTypeEnum.WorkSheet:  # such as a chart, which has no cells
+                    continue
                 if sheet.visible == SheetVisibleEnum.Visible:
                     merges = path.suffix.lower() != ".ods"
                     loaded = workbook.get_sheet_by_name(sheet.name, load_merged_cells=merges)
@@ -41,33 +46,6 @@ def sheets(path: Path, encoding: str) -> Iterator[tuple[str, Cells | None]]:
                     yield sheet.name, None
     except (CalamineError, BadZipFile, ZlibError) as error:
         raise TableError(f"the workbook cannot be opened: {error}") from None
-
-
-def _check_extent(path: Path) -> None:
-    """calamine allocates every cell up to the farthest filled one, and aborts the process if it cannot."""
-    if not is_zipfile(path):  # calamine says why, as when it has a password
-        return
-    with ZipFile(path) as archive:
-        for name in (name for name in archive.namelist() if "worksheets/" in name):
-            with archive.open(name) as xml:
-                text = xml.read(4096)
-                # The declared size counts cells that are only formatted, which cost nothing.
-                if (declared := _DECLARED.search(text)) and _cells_up_to(*declared.groups()) <= _MOST_CELLS:
-                    continue
-                column, row = b"A", b"1"
-                while text:
-                    columns, rows = zip((column, row), *_FILLED.findall(text), strict=True)
-                    column, row = (max(set(parts), key=lambda p: (len(p), p)) for parts in (columns, rows))
-                    text = (more := xml.read(2**20)) and text[-200:] + more
-                if _cells_up_to(column, row) > _MOST_CELLS:
-                    raise TableError(
-                        f"a sheet is filled as far as column {column.decode()} and row {row.decode()}, which"
-                        f" spans over {_MOST_CELLS:,} cells. Clear any stray cell, or save it as CSV"
-                    )
-
-
-def _cells_up_to(column: bytes, row: bytes) -> int:
-    return int(row) * sum((letter - ord("@")) * 26**place for place, letter in enumerate(reversed(column)))
 
 
 def as_text(value: object) -> str:

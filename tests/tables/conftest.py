@@ -1,4 +1,5 @@
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import openpyxl
 import pytest
@@ -27,7 +28,7 @@ class Loaded:
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
-    """Read tables, each given as a CSV file's text or bytes, or as a workbook."""
+    """Read tables, each given as a CSV file's text or bytes, as a workbook, or by its path."""
     monkeypatch.chdir(tmp_path)
 
     def load(*tables, timezone=None, encoding="utf-8", date_order=None, percentages=None, authority=None):
@@ -36,6 +37,8 @@ def load(tmp_path, monkeypatch):
             if isinstance(table, openpyxl.Workbook):
                 paths.append(tmp_path / f"{number}.xlsx")
                 table.save(paths[-1])
+            elif isinstance(table, Path):
+                paths.append(table)
             else:
                 paths.append(tmp_path / f"{number}.csv")
                 paths[-1].write_bytes(table.encode() if isinstance(table, str) else table)

@@ -1,5 +1,7 @@
 """Tables as people save them."""
 
+import struct
+import zipfile
 from datetime import date, datetime, time
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from gateway.files import read_histories
 from ml.clinical.exams import Eye, Sex
 from ml.clinical.grids import Pattern
 
+LINK = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
 HEADER = "patient_id,eye,date,age,md\n"
 FIRST, SECOND = "007,OD,2020-03-04,60,-1.5\n", "007,OS,2021-04-25,61,-2.125\n"
 CLEAN = HEADER + FIRST + SECOND
@@ -70,6 +73,46 @@ def test_a_stray_far_cell_is_refused_before_it_fills_the_memory(load):
     assert load(book).exam.values == {"md": -4}
     book.active["XFD3000"] = "x"
     assert "column XFD and row 3000" in load(book).failures[0]
+
+
+def binary_workbook(path, far_cell):
+    """An .xlsb with one exam, a chart sheet, and a record of this type at XFD3000."""
+
+    def record(kind, content=b""):
+        return (
+            bytes([kind] if kind < 128 else [kind & 127 | 128, kind >> 7]) + bytes([len(content)]) + content
+        )
+
+    def wide(text):
+        return struct.pack("<L", len(text)) + text.encode("utf-16-le")
+
+    def row(number, texts, first=0, kind=6):
+        cells = (record(kind, struct.pack("<2L", n, 0) + wide(text)) for n, text in enumerate(texts, first))
+        return record(0, struct.pack("<L21x", number)) + b"".join(cells)
+
+    cells = row(0, ["patient_id", "eye", "date", "md"]) + row(1, ["1", "OD", "2021-03-02", "-4"])
+    cells += row(2999, ["x"], 16383, far_cell)
+    size = record(148, struct.pack("<4L", 0, 2999, 0, 16383))
+    parts = {
+        "worksheet": record(129) + size + record(145) + cells + record(146) + record(130),
+        "chartsheet": record(129) + record(130),
+    }
+    listed = b"".join(record(156, bytes(8) + wide(kind) + wide(kind)) for kind in parts)
+    links = "".join(
+        f'<Relationship Id="{kind}" Type="{LINK}/{kind}" Target="{kind}s/1.bin"/>' for kind in parts
+    )
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("xl/workbook.bin", record(131) + record(143) + listed + record(144) + record(132))
+        archive.writestr("xl/_rels/workbook.bin.rels", f"<Relationships>{links}</Relationships>")
+        for kind, content in parts.items():
+            archive.writestr(f"xl/{kind}s/1.bin", content)
+    return path
+
+
+def test_a_binary_workbook_is_read_past_its_charts_and_has_the_same_limit(load, tmp_path):
+    only_formatted, filled = 1, 6
+    assert load(binary_workbook(tmp_path / "a.xlsb", only_formatted)).exam.values == {"md": -4}
+    assert "column XFD and row 3000" in load(binary_workbook(tmp_path / "b.xlsb", filled)).failures[0]
 
 
 def test_a_workbook_reads_like_its_csv(load):
