@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from msgspec import Struct, field
 
+from gateway.batches import batches
 from gateway.messages import Arrival, Format, State
 from gateway.readers import Readers
 from gateway.store import parked, record, rows
@@ -45,7 +46,7 @@ class Import:
 
     def run(self, arrivals: Iterable[Arrival]) -> Iterator[Tally]:
         """Yields after each commit."""
-        for batch in _batches(arrivals):
+        for batch in batches(arrivals, _BATCH, _BATCH_BYTES, lambda arrival: len(arrival.body)):
             if self._unchosen and not self.tally.unnamed:
                 self._check_authority(batch)
             self._store(batch)
@@ -91,16 +92,3 @@ class Import:
                 for message_id, body in self._held_rows.get(report.patient.id, {}).items():
                     if mends(arrival, Arrival(Format.TABLE, body, self._reader.read(body)), new):
                         self._mended.add(message_id)
-
-
-def _batches(arrivals: Iterable[Arrival]) -> Iterator[list[Arrival]]:
-    batch: list[Arrival] = []
-    size = 0
-    for arrival in arrivals:
-        batch.append(arrival)
-        size += len(arrival.body)
-        if len(batch) == _BATCH or size >= _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

@@ -7,13 +7,14 @@ from importlib.metadata import version
 import msgspec
 from msgspec import Struct
 
+from gateway.batches import batches
 from gateway.dicom.settings import Dicom
 from gateway.facts import Unread
 from gateway.hl7.senders import Hl7Settings, load_mappings
 from gateway.messages import Reading, State
 from gateway.readers import Readers
 from gateway.settings import Settings
-from gateway.store import charts, messages, notes, record
+from gateway.store import charts, filing, messages, notes, record
 from gateway.store.database import Database
 from gateway.store.messages import Message, Selection
 from ml.errors import IsopterError
@@ -84,14 +85,10 @@ class Replay:
             notes.remove(self._db, self._note)
 
     def _batch(self, after: int) -> list[Message]:
-        batch: list[Message] = []
-        size = 0
-        for message in messages.find(self._db, self._selection, _BATCH, after):
-            size += message.size or 0
-            if message.id > self._last or (batch and size > _BATCH_BYTES):
-                break
-            batch.append(message)
-        return batch
+        found = [
+            one for one in messages.find(self._db, self._selection, _BATCH, after) if one.id <= self._last
+        ]
+        return next(batches(found, _BATCH, _BATCH_BYTES, lambda message: message.size or 0), [])
 
     def _replay(self, batch: list[Message]) -> Step:
         ids = [message.id for message in batch]
@@ -102,13 +99,13 @@ class Replay:
             if message.id not in bodies:
                 continue
             reading = self._readers.read(message.format, bodies[message.id])
-            old, new = stored[message.id], {record.encode_fact(fact) for fact in reading.facts}
+            old, new = stored[message.id], {filing.encode_fact(fact) for fact in reading.facts}
             if message.state is State.DISMISSED and reading.state is State.HELD:
                 # It stays dismissed, unless the part that can be read now says something else.
-                marks = {record.encode_fact(fact) for fact in reading.facts if isinstance(fact, Unread)}
+                marks = {filing.encode_fact(fact) for fact in reading.facts if isinstance(fact, Unread)}
                 if old == new - marks:
                     continue
-            cause = record.outcome(reading)["cause"]
+            cause = filing.outcome(reading)["cause"]
             if (old, message.state, message.cause) != (new, reading.state, cause):
                 readings[message.id] = reading
                 changes.append(Change(message, reading.state, cause, len(new - old), len(old - new)))

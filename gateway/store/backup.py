@@ -11,6 +11,7 @@ from typing import Any, cast
 import sqlalchemy as sa
 from pydantic import SecretStr
 
+from gateway.batches import batches
 from gateway.settings import Settings
 from gateway.store import migrations
 from gateway.store.database import Database, StoreUnavailable
@@ -38,6 +39,8 @@ def back_up(db: Database, path: Path) -> Counts:
                 source.exec_driver_sql("VACUUM INTO ?", (str(partial),))
             else:
                 source.execution_options(isolation_level="REPEATABLE READ")
+                # The snapshot lies idle while a large copy is committed and checkpointed.
+                source.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
                 with _opened(partial) as copy:
                     _fill(copy, source)
         counts = _verified(partial, path)
@@ -113,8 +116,9 @@ def _copy(table: sa.Table, source: sa.Connection, target: sa.Connection) -> int:
     count = 0
     if target.dialect.name == "sqlite":
         insert = sa.table(table.name, *(sa.column(c.name, c.type) for c in columns)).insert()
-        for batch in _batches(rows):
-            target.execute(insert, batch)
+        keys = list(rows.keys())
+        for batch in batches(rows, _BATCH_ROWS, _BATCH_BYTES, _size):
+            target.execute(insert, [dict(zip(keys, row, strict=True)) for row in batch])
             count += len(batch)
         return count
     import psycopg  # a gateway on SQLite never needs it
@@ -136,16 +140,8 @@ def _copy(table: sa.Table, source: sa.Connection, target: sa.Connection) -> int:
     return count
 
 
-def _batches(rows: sa.Result[Any]) -> Iterator[list[dict[str, Any]]]:
-    names, batch, size = list(rows.keys()), [], 0
-    for row in rows:
-        batch.append(dict(zip(names, row, strict=True)))
-        size += sum(len(value) for value in row if isinstance(value, bytes))
-        if len(batch) == _BATCH_ROWS or size > _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _size(row: sa.Row[Any]) -> int:
+    return sum(len(value) for value in row if isinstance(value, bytes))
 
 
 def _verified(file: Path, name: Path) -> Counts:

@@ -2,8 +2,10 @@ import contextlib
 import sqlite3
 import stat
 import threading
+import time
 
 import pytest
+import sqlalchemy as sa
 
 from gateway.settings import Settings
 from gateway.store import audit, backup, record, tokens
@@ -51,6 +53,21 @@ def test_a_backup_taken_under_load_is_of_one_moment(db, tmp_path):
         stop.set()
         sender.join()
     assert all(counts["messages"] == counts["facts"] > 0 for counts in taken)
+
+
+def test_a_backup_outlasts_the_limit_on_idle_transactions(postgres_url, tmp_path):
+    def slow_disk(connection):
+        if connection.dialect.name == "sqlite":
+            time.sleep(0.5)
+
+    with contextlib.closing(Database.open(Settings(database_url=postgres_url))) as db:
+        with db.write() as connection:  # the pool's one connection
+            connection.exec_driver_sql("SET idle_in_transaction_session_timeout = 300")
+        sa.event.listen(sa.Engine, "commit", slow_disk)
+        try:
+            assert backup.back_up(db, tmp_path / "slow")["messages"] == 0
+        finally:
+            sa.event.remove(sa.Engine, "commit", slow_disk)
 
 
 def test_nothing_is_ever_overwritten(db, tmp_path):

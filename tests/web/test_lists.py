@@ -15,7 +15,7 @@ from gateway.results import Result, eye_id, task_state
 from gateway.scoring import Event, Target
 from gateway.settings import Settings
 from gateway.store import charts, record, results, tokens, traffic, worklist
-from gateway.store.messages import Selection
+from gateway.store.messages import Selection, find
 from gateway.store.queue import PATIENTS
 from gateway.store.schema import messages
 from gateway.store.worklist import Order, Query, View
@@ -135,6 +135,14 @@ def test_a_sender_is_quiet_only_against_its_own_habit(db):
     rest = traffic.newest(db, Selection(sender="BUSY", since=now - timedelta(days=2)), 9, second.id)
     assert [first.id - message.id for message in (second, *rest)] == [1, 2, 3]
     assert len(traffic.newest(db, Selection(sender="busy", state=State.SKIPPED), 9)) == 4
+
+
+def test_an_application_names_its_senders_at_every_facility_and_no_other(db):
+    senders = "HFA|NORTH", "HFA|SOUTH", "HFA", "HFA3|NORTH"
+    record.commit(db, [Arrival(Format.HL7, name.encode(), Reading(name)) for name in senders])
+    for name, wanted in ("hfa", senders[:3]), ("HFA|north", senders[:1]), ("HF_", ()):
+        for search in traffic.newest, find:
+            assert {found.sender for found in search(db, Selection(sender=name), 9)} == set(wanted)
 
 
 def field(year, md, level=None, pattern=Pattern.P24_2, **others):
