@@ -1,5 +1,6 @@
 """Waking Celery workers. A job carries nothing but its name, and losing one only costs a second's wait."""
 
+import ssl
 import threading
 import time
 from enum import StrEnum
@@ -24,8 +25,13 @@ class JobName(StrEnum):
 
 
 def celery_app(broker_url: str) -> Celery:
-    app = Celery("isopter", broker=broker_url, set_as_current=False)
+    app = Celery("isopter", set_as_current=False)
     app.conf.update(
+        # Not broker_url, which gives way to a CELERY_BROKER_URL that is meant for another program.
+        broker_read_url=broker_url,
+        broker_write_url=broker_url,
+        # kombu would check no certificate. Options in the URL take precedence.
+        broker_use_ssl=broker_url.startswith("rediss:") and {"ssl_cert_reqs": ssl.CERT_REQUIRED},
         task_queues=[QUEUE],
         task_default_queue=QUEUE.name,
         task_ignore_result=True,

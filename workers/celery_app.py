@@ -2,8 +2,10 @@
 
 import signal
 import sys
+import warnings
 
 from celery import signals
+from celery.exceptions import SecurityWarning
 
 from gateway.settings import Settings
 from gateway.wake import JobName, Waker, celery_app
@@ -21,6 +23,8 @@ def run(settings: Settings) -> None:
     app = celery_app(settings.broker_url.get_secret_value())
     # Any receiver of this signal stops Celery from replacing the logging set-up.
     signals.setup_logging.connect(lambda **_: None, weak=False)
+    # It objects to running as root, in words that the log would drop. No job carries anything to run.
+    warnings.filterwarnings("ignore", category=SecurityWarning)
     # The jobs start before Celery sets its own handler, and a batch in hand must be finished even then.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with Worker(settings) as worker:

@@ -1,18 +1,22 @@
 """Workers that run while things change around them."""
 
 import asyncio
+import subprocess
 import sys
 
+import pytest
 import redis
 import structlog
+from kombu.exceptions import OperationalError
 
 from gateway.store import record, results
 from gateway.store.status import status
 from gateway.wake import JobName, celery_app
 from ml.models.bundle import Bundle, pack, write_files
+from tests.ops.certificates import Certificate
 from tests.support.facts import A, arrival, report
 from tests.support.gateway import Process, environment
-from tests.support.programs import eventually
+from tests.support.programs import eventually, free_port, listening, program
 from workers.embedded import Supervisor
 
 
@@ -52,6 +56,33 @@ def test_workers_switch_bundles_unrestarted_and_a_redelivered_job_doubles_nothin
         assert [worker.stop() for worker in workers] == [0, 0]
     assert versions(sqlite) == [other, shipped]
     assert sum(len(worker.events("assessed")) for worker in workers) == 2
+
+
+def test_another_programs_celery_setting_does_not_move_the_broker(redis_url, monkeypatch):
+    monkeypatch.setenv("CELERY_BROKER_URL", "memory://")
+    with celery_app(redis_url) as app, redis.from_url(redis_url) as broker:
+        app.send_task(JobName.ASSESS.value)
+        assert broker.llen("isopter") == 1
+
+
+def test_a_broker_over_tls_must_show_a_trusted_certificate(tmp_path):
+    authority, port = Certificate(tmp_path, "authority"), free_port()
+    own = Certificate(tmp_path, "redis", authority).path
+    options = f"--port 0 --tls-port {port} --bind 127.0.0.1 --tls-auth-clients no".split()
+    options += ["--save", "", "--tls-cert-file", own, "--tls-key-file", own]
+
+    def connect(query=""):
+        with celery_app(f"rediss://127.0.0.1:{port}/0{query}").connection_for_write() as connection:
+            return connection.ensure_connection(max_retries=0).connected
+
+    with subprocess.Popen([program("redis-server"), *options], stdout=subprocess.DEVNULL) as server:
+        try:
+            eventually(lambda: listening(port))
+            assert connect(f"?ssl_ca_certs={authority.path}")
+            with pytest.raises(OperationalError, match="CERTIFICATE_VERIFY_FAILED"):
+                connect()
+        finally:
+            server.kill()
 
 
 def test_the_gateway_keeps_trying_to_start_its_worker(monkeypatch, tmp_path):
