@@ -73,7 +73,7 @@ def _sensitivities(intervals: Floats) -> NDArray[np.object_]:
 
 def _on_grid(points: NDArray[np.object_]) -> NDArray[np.object_]:
     upper, lower = BLIND_SPOT[Pattern.P24_2]
-    return np.insert(points, [upper, lower - 1], None, axis=-1)
+    return np.insert(points, [upper, lower - 1], np.array(None), axis=-1)
 
 
 def _rows(found: Predictions) -> list[_Row]:

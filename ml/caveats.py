@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from ml.clinical.grids import Pattern
+from ml.clinical.trends import ESTABLISHED_TESTS, ESTABLISHED_YEARS
 from ml.estimates import Estimates
 from ml.results import Flag, FlagCode
 from ml.selection import MAX_FALSE_POSITIVES_PCT, SCAN_REASONS, Reason, Selection
 from ml.signs import Signs
 
-ENOUGH_FIELDS, ENOUGH_YEARS = 5, 2.0  # what the Humphrey asks for before it shows a trend
 FLOOR_MD_DB = -22.0
 NEAR_RNFL_FLOOR_UM = 2.0
 MAX_FALSE_NEGATIVES_PCT, MAX_FIXATION_LOSSES_PCT = 33, 20
@@ -119,12 +119,12 @@ def _limits(chosen: Selection, found: Estimates) -> Iterator[Flag]:
             "The RNFL is at its floor, so a flat OCT trend does not mean stable. "
             "Follow the fields and the macula.",
         )
-    if len(fields) < ENOUGH_FIELDS or years < ENOUGH_YEARS:
+    if len(fields) < ESTABLISHED_TESTS or years < ESTABLISHED_YEARS:
         have = f"{len(fields)} over {years:.1f} years" if len(fields) > 1 else ("none", "one")[len(fields)]
         yield Flag(
             FlagCode.TOO_FEW_TESTS,
-            f"Ruling out worsening takes {ENOUGH_FIELDS} fields over {ENOUGH_YEARS:.0f} years, and this "
-            f"eye has {have}. Test more often until there are enough.",
+            f"Ruling out worsening takes {ESTABLISHED_TESTS} fields over {ESTABLISHED_YEARS:.0f} years, "
+            f"and this eye has {have}. Test more often until there are enough.",
         )
     if not fields or found.rate.high - found.rate.low > WIDE_RATE_INTERVAL:
         doubt = f"The rate could be anywhere from {found.rate.low:+.1f} to {found.rate.high:+.1f} dB a year"

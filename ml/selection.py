@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ml.clinical.exams import DAYS_PER_YEAR, MEASURES, QUADRANTS, SECTORS, Exam, History, Kind, Strategy
 from ml.clinical.grids import Pattern
+from ml.clinical.series import trend_pattern
 from ml.results import LeftOut
 
 MAX_FALSE_POSITIVES_PCT = 15  # as the Humphrey's own progression analysis
@@ -23,9 +24,7 @@ _RNFL_PARTS = (
     [f"rnfl_clock{hour}" for hour in range(1, 13)],
 )
 # Patterns whose MDs lie on one scale.
-_SCALE = {pattern: pattern for pattern in Pattern} | dict.fromkeys(
-    (Pattern.P24_2C, Pattern.P30_2), Pattern.P24_2
-)
+_SCALE = {pattern: trend_pattern(pattern) for pattern in Pattern}
 
 
 class Reason(StrEnum):

@@ -86,10 +86,13 @@ class Bootstrap:
     ) -> Floats:
         """The chance that a positive case outscores a negative one, with ties as half."""
         yes, no = positive & among, ~positive & among
-        wins = np.sign(score[yes][:, None] - score[no]) / 2 + 0.5
-        first, second = self.weights[:, yes], self.weights[:, no]
-        pairs = first.sum(axis=1) * second.sum(axis=1)
-        aucs: Floats = ((first @ wins) * second).sum(axis=1) / np.where(pairs > 0, pairs, np.nan)
+        if np.isnan(score[yes | no]).any():
+            return np.full(len(self.weights), np.nan)
+        order, first = np.argsort(score[no]), self.weights[:, yes]
+        below = np.pad(self.weights[:, no][:, order].cumsum(axis=1), ((0, 0), (1, 0)))
+        under, up_to = (np.searchsorted(score[no][order], score[yes], side) for side in ("left", "right"))
+        wins, pairs = first * (below[:, under] + below[:, up_to]) / 2, first.sum(axis=1) * below[:, -1]
+        aucs: Floats = wins.sum(axis=1) / np.where(pairs > 0, pairs, np.nan)
         return aucs
 
 
