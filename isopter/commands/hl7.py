@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from isopter.commands import common
+from ml.errors import IsopterError
 
 if TYPE_CHECKING:
     from gateway.hl7.inspection import Line
@@ -51,7 +52,14 @@ def send(
             if body.startswith(b"\x0b"):
                 _say(f"{where}: not sent: it is cut off, or over the size limit", "red")
                 failed += 1
-            elif (ack := connection.send(body)) is None:
+                continue
+            try:
+                ack = connection.send(body)
+            except client.NoAnswer as silence:
+                # A gateway tells a client that it refuses nothing of why.
+                hint = "Check that it runs, that it allows this address, and its TLS (--ca, --cert)."
+                raise IsopterError(f"{where}: {silence}. {hint}") from None
+            if ack is None:
                 _say(f"{where}: sent; it asks for no ACK")
             else:
                 _say(f"{where}: {ack.code} {ack.control_id}", "green" if ack.accepted else "red")

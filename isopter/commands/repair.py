@@ -96,7 +96,6 @@ def replay(
     All of them, or those chosen. Live messages go first meanwhile.
     """
     from gateway import replay as replays
-    from gateway.messages import State as Stored
     from gateway.store import audit, messages, outbox
 
     chosen = {"since": since, "until": until, "sender": sender, "state": state, "messages": message}
@@ -123,9 +122,7 @@ def replay(
             typer.echo("Workers send results only where ISOPTER_FHIR_URL or ISOPTER_ORU_HOST is set.")
     if not (reassess or resend):
         ids = tuple(message) if message else None
-        selection = messages.Selection(
-            since, until, sender, patient, Stored(state) if state else None, ids=ids
-        )
+        selection = messages.Selection(since, until, sender, patient, state, ids=ids)
         run = replays.Replay(db, settings(), selection, dry_run, restart)
         note("replay")
         _run(db, run, dry_run)

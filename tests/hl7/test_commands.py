@@ -32,7 +32,8 @@ def test_send_takes_files_as_editors_save_them_and_shows_each_ack(isopter, liste
 
 
 def test_send_says_when_no_one_listens(isopter):
-    assert "Connection refused" in str(isopter("send", MESSAGES, "--port", free_port()).exception)
+    complaint = str(isopter("send", MESSAGES, "--port", free_port()).exception)
+    assert all(part in complaint for part in ("clinic-record.hl7, message 1", "Connection refused", "--cert"))
 
 
 def test_inspect_shows_what_was_read_and_what_was_ignored(isopter):
