@@ -19,6 +19,7 @@ _NEXT_SEGMENT = re.compile(r"\r(?!OBX\|)(?=[A-Z][A-Z0-9]{2}(?:[|\r]|\Z))")
 _BLANK = re.compile(r"\r\s+")
 _HEADER = re.compile(r"MSH([^\w\s])([^\w\s]{1,6}?)(?=\1)", re.ASCII)
 _DOCUMENT = re.compile(rb"\^(?i:base64|hex)\^")
+_PLAIN = re.compile(r"[\w.-]*").fullmatch  # with no delimiter, escape or padding
 _OBX_WIDTH = 26
 
 
@@ -46,13 +47,13 @@ class Segment(Struct):
     def text(self, field: int, number: int = 1) -> str:
         """One component of a field's first repetition."""
         raw = self.raw(field)
-        return raw if number == 1 and raw.isalnum() else raw and component(raw, number, self.codec)
+        return raw if number == 1 and _PLAIN(raw) else component(raw, number, self.codec)
 
     def pair(self, field: int) -> tuple[str, str]:
         """The first two components."""
         raw = self.raw(field)
         first, _, second = raw.partition("^")
-        if (first + second).isalnum():
+        if _PLAIN(first + second):
             return first, second
         return component(raw, 1, self.codec), component(raw, 2, self.codec)
 

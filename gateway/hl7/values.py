@@ -17,6 +17,8 @@ from ml.clinical.grids import BLIND_SPOT, GRIDS, Pattern
 
 ERASE = '""'
 _LONGEST_VALUE = 200
+# Perimeters report a few thousand values in all. Nothing long is kept, since it raises.
+_VALUES_KEPT = 16_384
 _ORDERS: dict[str, Callable[[TestedPlace], TestedPlace]] = {
     "rows": lambda place: (-place[1], place[0]),
     "rows-from-bottom": lambda place: (place[1], place[0]),
@@ -45,8 +47,7 @@ def scalar(raw: str) -> str:
 class Values:
     def __init__(self, rule: PointRule) -> None:
         self._rule = rule
-        # Perimeters report a few thousand values in all. Nothing long is kept, since it raises.
-        self._point = lru_cache(maxsize=16_384)(self._read_point)
+        self._point = lru_cache(maxsize=_VALUES_KEPT)(self._read_point)
         self._places = lru_cache(maxsize=64)(self._as_tested)
         self._turned = rule.orientation != "as-tested" or rule.y != "up"
 
@@ -171,5 +172,10 @@ def _measure(findings: Findings, row: Row, raw: str) -> None:
     name, scale = row.meaning.name, row.meaning.scale
     if raw == ERASE:
         findings.erased.append(name)
-    elif (value := units.parse(name, scalar(raw), row.unit)) is not None:
+    elif (value := _value(name, raw, row.unit)) is not None:
         findings.state(name, value if scale == 1 else round(value * scale, 6) + 0.0)
+
+
+@lru_cache(maxsize=_VALUES_KEPT)
+def _value(name: str, raw: str, unit: str) -> float | None:
+    return units.parse(name, scalar(raw), unit)
