@@ -2,13 +2,16 @@
 
 from datetime import date
 from hashlib import blake2b
+from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
 from msgspec import Struct
 
 from fhir_profiles import CANONICAL
-from gateway.settings import Settings
 from ml.clinical.exams import Sex
+
+if TYPE_CHECKING:  # the clerk has no use for pydantic
+    from gateway.settings import Settings
 
 _OWN_SYSTEMS = f"{CANONICAL}/sid/"
 
@@ -41,7 +44,7 @@ class Person(Struct, frozen=True, omit_defaults=True):
 class Authorities:
     """HL7 and DICOM name an authority, FHIR gives its URI. This turns each into the other."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: "Settings") -> None:
         self._systems = {name.upper(): system for name, system in settings.authorities.items()}
         self._names = {system: name for name, system in self._systems.items()}
         self._default = settings.default_authority

@@ -1,13 +1,14 @@
 """The one way in: arrivals from every listener are committed in groups, and answered only afterwards."""
 
 import asyncio
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Self
 
 import structlog
 
+from gateway.clerk import Clerk
 from gateway.messages import Arrival, Receipt
 from gateway.store import record
 from gateway.store.database import Database, StoreUnavailable
@@ -15,65 +16,95 @@ from gateway.store.database import Database, StoreUnavailable
 log = structlog.get_logger()
 
 _LARGEST_GROUP = 500
-_HEAD_START_SECONDS = 0.003
+_WORTH_STARTING = 8  # these can be stored while the rest of what has arrived is read
+_REPORT_SECONDS = 0.02
+_Group = list[tuple[Arrival, asyncio.Future[Receipt]]]
 OnCommit = Callable[[list[tuple[Arrival, Receipt]]], None]
 
 
 class Intake:
-    """A group is whatever arrived during the last commit, so a lone message never waits for company."""
+    """A group is whatever arrived during the last commit, so a lone message never waits for company.
 
-    def __init__(self, db: Database, on_commit: OnCommit = lambda stored: None) -> None:
-        self._db = db
-        self._on_commit = on_commit
-        self._waiting: list[tuple[Arrival, asyncio.Future[Receipt]]] = []
-        self._committing: asyncio.Task[None] | None = None
-        self._written = threading.Event()
+    `on_commit` hears of a lone commit at once, and of a stream of them fifty times a second.
+    """
+
+    def __init__(
+        self, db: Database, on_commit: OnCommit = lambda stored: None, clerk: Clerk | None = None
+    ) -> None:
+        self._db, self._on_commit, self._clerk = db, on_commit, clerk
+        self._waiting: _Group = []
+        self._with_clerk = 0  # groups
+        self._in_thread = False
+        self._unreported: list[tuple[Arrival, Receipt]] = []
+        self._reporting: asyncio.Handle | None = None
         self._thread = ThreadPoolExecutor(1, "intake")
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if self._committing:
-            await self._committing
+        while self._waiting or self._with_clerk or self._in_thread or self._unreported:
+            await asyncio.sleep(0.001)
         self._thread.shutdown()
 
     def submit(self, arrival: Arrival) -> asyncio.Future[Receipt]:
         """Resolves once the arrival is on disk, or fails with StoreUnavailable."""
-        stored = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        stored = loop.create_future()
         self._waiting.append((arrival, stored))
-        if self._committing is None:
-            self._committing = asyncio.create_task(self._drain())
+        if len(self._waiting) == 1:
+            loop.call_soon(self._start)
+        elif len(self._waiting) == _WORTH_STARTING:
+            self._start()
         return stored
 
-    async def _drain(self) -> None:
-        loop = asyncio.get_running_loop()
-        while self._waiting:
+    def _start(self) -> None:
+        while self._waiting and not self._in_thread:
             group, self._waiting = self._waiting[:_LARGEST_GROUP], self._waiting[_LARGEST_GROUP:]
-            self._written.clear()
-            committing = loop.run_in_executor(self._thread, self._commit, [arrival for arrival, _ in group])
-            if self._db.is_sqlite:
-                # Let the thread have the interpreter until only the disk's part is left, which can then
-                # run beside the reading of the next group instead of after it.
-                self._written.wait(_HEAD_START_SECONDS)
-            outcomes = await committing
-            stored = []
-            for (arrival, future), outcome in zip(group, outcomes, strict=True):
-                if isinstance(outcome, Receipt):
-                    stored.append((arrival, outcome))
-                if future.cancelled():
-                    continue
-                if isinstance(outcome, Receipt):
-                    future.set_result(outcome)
-                else:
-                    future.set_exception(outcome)
-            if stored:
-                loop.call_soon(self._on_commit, stored)
-        self._committing = None
+            arrivals = [arrival for arrival, _ in group]
+            if self._clerk and self._clerk.take(arrivals, partial(self._from_clerk, group)):
+                self._with_clerk += 1
+            else:
+                self._in_thread = True
+                committing = asyncio.get_running_loop().run_in_executor(self._thread, self._commit, arrivals)
+                committing.add_done_callback(partial(self._from_thread, group))
+
+    def _from_clerk(self, group: _Group, receipts: list[Receipt] | None) -> None:
+        self._with_clerk -= 1
+        if receipts:
+            self._answer(group, receipts)
+        else:
+            self._waiting[:0] = group
+            asyncio.get_running_loop().call_soon(self._start)
+
+    def _from_thread(
+        self, group: _Group, committed: asyncio.Future[list[Receipt | StoreUnavailable]]
+    ) -> None:
+        self._in_thread = False
+        self._answer(group, committed.result())
+        self._start()
+
+    def _answer(self, group: _Group, outcomes: Sequence[Receipt | StoreUnavailable]) -> None:
+        for (arrival, future), outcome in zip(group, outcomes, strict=True):
+            if isinstance(outcome, Receipt):
+                self._unreported.append((arrival, outcome))
+            if future.cancelled():
+                continue
+            if isinstance(outcome, Receipt):
+                future.set_result(outcome)
+            else:
+                future.set_exception(outcome)
+        self._reporting = self._reporting or asyncio.get_running_loop().call_soon(self._report)
+
+    def _report(self) -> None:
+        stored, self._unreported, self._reporting = self._unreported, [], None
+        if stored:
+            self._reporting = asyncio.get_running_loop().call_later(_REPORT_SECONDS, self._report)
+            self._on_commit(stored)
 
     def _commit(self, arrivals: list[Arrival], retry: bool = True) -> list[Receipt | StoreUnavailable]:
         try:
-            return list(record.commit(self._db, arrivals, written=self._written.set))
+            return list(record.commit(self._db, arrivals))
         except StoreUnavailable as outage:
             # After a restart of the database, the first attempt finds only a dead connection.
             if retry:

@@ -32,6 +32,7 @@ def configure() -> None:
         ],
         wrapper_class=structlog.make_filtering_bound_logger(LogSettings().log_level),
         logger_factory=structlog.BytesLoggerFactory(_Stderr()),  # type: ignore[arg-type]
+        cache_logger_on_first_use=True,
     )
     logging.basicConfig(handlers=[_Libraries()], level=logging.WARNING, force=True)
     logging.captureWarnings(True)

@@ -6,6 +6,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from gateway.facts import Fact
+from gateway.states import State as State
 
 
 class Format(StrEnum):
@@ -13,13 +14,6 @@ class Format(StrEnum):
     FHIR = "fhir"
     DICOM = "dicom"
     TABLE = "table"  # one row
-
-
-class State(StrEnum):
-    READ = "read"
-    SKIPPED = "skipped"  # not about eyes, or not production data
-    HELD = "held"  # some or all of it could not be read; it waits for a fix and a replay
-    DISMISSED = "dismissed"  # was held, and an admin gave up on it
 
 
 class Problem(Struct, frozen=True):
@@ -66,9 +60,7 @@ class Arrival(Struct):
     origin: str = ""  # the peer's address, or the file and line
     reply: bytes | None = None  # the ACK that is sent once this is committed
     kept: tuple[Kept, ...] = ()
-    awaits: tuple[
-        str, ...
-    ] = ()  # the FHIR resources that a held message refers to, and that have yet to come
+    awaits: tuple[str, ...] = ()  # the FHIR resources that a held message refers to, yet to come
 
 
 class Receipt(Struct, frozen=True):

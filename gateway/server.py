@@ -13,13 +13,14 @@ import structlog
 import uvicorn
 
 from gateway import destinations, metrics, replay
+from gateway.clerk import Clerk
 from gateway.hl7 import listener as mllp
 from gateway.hl7.reader import Reader
 from gateway.intake import Intake
 from gateway.messages import Arrival, Receipt, State
 from gateway.security import Security
 from gateway.settings import Settings
-from gateway.store import backup, tokens
+from gateway.store import tokens
 from gateway.store.database import Database
 from gateway.store.retention import Retention
 from gateway.web.app import create_app
@@ -40,7 +41,7 @@ class Ports:
 @contextlib.asynccontextmanager
 async def running(settings: Settings, db: Database, wake: Callable[[], None]) -> AsyncIterator[Ports]:
     """Listen until the block ends, then answer everything in flight."""
-    # The thread that commits must not wait Python's usual 5 ms behind one that draws a page.
+    # The listener must not wait Python's usual 5 ms behind a thread that draws a page.
     sys.setswitchinterval(0.0005)
 
     def committed(stored: list[tuple[Arrival, Receipt]]) -> None:
@@ -54,12 +55,11 @@ async def running(settings: Settings, db: Database, wake: Callable[[], None]) ->
     security.check(settings.host)
     # A wrong setting must stop the start, and not the first request or sweep that reads it.
     IssuerSettings(), Retention(), destinations.configured(db, settings)
-    if backup.was_moved(db):
-        raise IsopterError("This database was moved to PostgreSQL. Set ISOPTER_DATABASE_URL to the new one.")
     tokens.ensure_admin(db, settings)
     tls, admits = security.context(), security.admits
     async with contextlib.AsyncExitStack() as stack:
-        intake = await stack.enter_async_context(Intake(db, committed))
+        clerk = await stack.enter_async_context(Clerk(db))
+        intake = await stack.enter_async_context(Intake(db, committed, clerk))
         with _binding("MLLP", settings.mllp_port):
             mllp_port = await stack.enter_async_context(
                 mllp.listen(settings, intake, Reader(settings), tls, admits)

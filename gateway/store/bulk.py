@@ -21,15 +21,20 @@ def insert(connection: sa.Connection, statement: sa.Insert, rows: Sequence[Mappi
     """Returns what the statement returns. It must outlive the call, and hold no parameters of its own."""
     returned: list[Any] = []
     database: Any = type(connection.dialect)
+    driver: Any = connection.connection.driver_connection
+    # psycopg's usual cursor parses a statement with this many parameters anew each time.
+    cursor = (
+        driver.cursor() if database.name == "sqlite" else connection.dialect.loaded_dbapi.RawCursor(driver)
+    )
     for start in range(0, len(rows), _MOST_ROWS):
         chunk = rows[start : start + _MOST_ROWS]
         sql, pick, converters = _compiled(database, statement, tuple(chunk[0]), len(chunk))
         values = [value for row in chunk for value in pick(row)]
         for index, convert in converters:
             values[index] = convert(values[index])
-        result = connection.exec_driver_sql(sql, tuple(values))
-        if result.returns_rows:
-            returned += result.all()
+        cursor.execute(sql, values)
+        if cursor.description:
+            returned += cursor.fetchall()
     return returned
 
 
@@ -37,7 +42,7 @@ def insert(connection: sa.Connection, statement: sa.Insert, rows: Sequence[Mappi
 def _compiled(
     database: Any, statement: sa.Insert, names: tuple[str, ...], count: int
 ) -> tuple[str, Callable[[Any], Any], Sequence[tuple[int, Callable[..., Any]]]]:
-    dialect = database(paramstyle="qmark" if database.name == "sqlite" else "format")
+    dialect = database(paramstyle="qmark" if database.name == "sqlite" else "numeric_dollar")
     columns = [column for column in statement.table.c if column.name in names]
     rows = [{c.name: sa.bindparam(f"{c.name}_{row}", type_=c.type) for c in columns} for row in range(count)]
     converters = [

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from gateway.chart import Chart, fold
 from gateway.facts import Fact, Merge
 from gateway.store.database import Database
-from gateway.store.record import CORRECTION, decode_fact
+from gateway.store.filing import CORRECTION, decode_fact
 from gateway.store.schema import facts, patients
 from ml.clinical.exams import History
 

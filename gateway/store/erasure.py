@@ -10,7 +10,7 @@ from gateway.facts import Merge, Report, Status, Unmerge
 from gateway.identity import Authorities, PatientId
 from gateway.mentions import Mentions
 from gateway.messages import Format, State
-from gateway.store import audit, charts, record
+from gateway.store import audit, charts, filing, record
 from gateway.store.database import Database
 from gateway.store.schema import (
     eyes,
@@ -128,18 +128,18 @@ def _filed_elsewhere(connection: sa.Connection, ids: Collection[str]) -> dict[in
     to that patient once the correction was erased.
     """
     own = [
-        record.decode_fact(f)
+        filing.decode_fact(f)
         for f in connection.scalars(sa.select(facts.c.fact).where(facts.c.patient_id.in_(ids)))
     ]
     links = [fact for fact in own if isinstance(fact, Merge | Unmerge)]
     corrections = [fact for fact in own if isinstance(fact, Report) and fact.status is Status.CORRECTED]
     near = sa.or_(
         facts.c.patient_id.in_({p.id for link in links for p in (link.patient, link.into)}),
-        facts.c.key.in_({record.text(correction.key) for correction in corrections}),
+        facts.c.key.in_({filing.text(correction.key) for correction in corrections}),
     )
     found = {}
     for row in connection.execute(sa.select(facts).where(near, facts.c.patient_id.not_in(ids))):
-        fact = record.decode_fact(row.fact)
+        fact = filing.decode_fact(row.fact)
         if fact in links or (
             isinstance(fact, Report) and any(c.key == fact.key and moves(c, fact) for c in corrections)
         ):

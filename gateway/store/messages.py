@@ -10,7 +10,7 @@ from msgspec import Struct
 from gateway.facts import Fact
 from gateway.messages import Format, State
 from gateway.store.database import Database
-from gateway.store.record import decode_fact
+from gateway.store.filing import decode_fact
 from gateway.store.schema import facts, messages, patients
 from gateway.store.status import HELD
 

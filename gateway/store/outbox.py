@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from gateway.delivery import Delivered, Failed, Outcome, Remedy
 from gateway.results import Destination
-from gateway.store import queue, record
+from gateway.store import filing, queue
 from gateway.store.database import Database
 from gateway.store.queue import PARKED, Lease, Queue
 from gateway.store.schema import eyes, outbox
@@ -36,7 +36,7 @@ def settle(
         waiting.finish(connection, lease, done)
         for eye_id, outcome in mine.items():
             if isinstance(outcome, Failed):
-                cause = record.text(outcome.cause, 1000)
+                cause = filing.text(outcome.cause, 1000)
                 if outcome.remedy is Remedy.WAIT:
                     unchanged = {
                         "attempts": lease.rows[eye_id].attempts,

@@ -1,84 +1,61 @@
 """Writing to the record: a message, its facts and "this patient changed" go in one commit."""
 
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cache
-from hashlib import sha256
 from typing import Any
 
-import msgspec
 import sqlalchemy as sa
 
-from gateway.facts import Decision, Fact, Merge, Report, Status, Unmerge
-from gateway.identity import PatientId
+from gateway.facts import Decision
 from gateway.messages import Arrival, Reading, Receipt, State
 from gateway.store import bulk, queue, resources
 from gateway.store.database import Database
+from gateway.store.filing import CORRECTION, FactRow, Filing, decode_fact, fact_rows, filing, outcome
 from gateway.store.schema import facts, messages, patients
-from gateway.versions import about
-from ml.clinical.exams import Eye
 
-CORRECTION = "correction"
-EYE_BITS = {Eye.OD: 1, Eye.OS: 2, None: 0}
 _REPORTS_LOCK = 2576
 _INSERT_FACT = facts.insert()
-# JSON, since MessagePack would turn each time into UTC and lose the sender's offset.
-encode_fact = msgspec.json.Encoder().encode
-decode_fact = msgspec.json.Decoder(Fact).decode
 
 
-def commit(
-    db: Database,
-    arrivals: Sequence[Arrival],
-    backlog: bool = False,
-    written: Callable[[], None] = lambda: None,
-) -> list[Receipt]:
-    """Store the arrivals durably, all or none. A body that is already stored is not stored again.
+def commit(db: Database, arrivals: Sequence[Arrival], backlog: bool = False) -> list[Receipt]:
+    """Store the arrivals durably, all or none. A body that is already stored is not stored again."""
+    return file(db, [filing(arrival) for arrival in arrivals], backlog)
 
-    `written` is called when nothing is left but to wait for the disk.
-    """
-    now = datetime.now(UTC)
-    digests = [sha256(arrival.body).digest()[:16] for arrival in arrivals]
-    unique = dict(zip(reversed(digests), reversed(arrivals), strict=True))
-    # Sorted, so that two gateways that get the same messages cannot deadlock.
-    order = list(dict.fromkeys(digests)) if db.is_sqlite else sorted(unique)
-    rows = [
-        {"digest": digest, "received": now, "format": arrival.format.value, "origin": text(arrival.origin)}
-        | outcome(arrival.reading)
-        | {"reply": arrival.reply, "body": arrival.body}
-        for digest in order
-        for arrival in (unique[digest],)
-    ]
-    if not rows:
+
+def file(db: Database, filings: Sequence[Filing], backlog: bool = False) -> list[Receipt]:
+    if not filings:
         return []
+    unique: dict[bytes, Filing] = {}
+    for one in filings:
+        unique.setdefault(one.digest, one)
+    now = datetime.now(UTC)
+    # Sorted, so that two gateways that get the same messages cannot deadlock.
+    order = unique if db.is_sqlite else sorted(unique)
+    rows = [{"digest": key, "received": now, **unique[key].outcome, **unique[key].message} for key in order]
     with db.write() as connection:
         ids: dict[bytes, int] = dict(bulk.insert(connection, _insert_message(db), rows))
         fresh = set(ids)
-        readings = {ids[digest]: unique[digest].reading for digest in order if digest in fresh}
-        reread: dict[int, Reading] = {}
+        added = {ids[digest]: unique[digest].facts for digest in order if digest in fresh}
+        reread: dict[int, dict[str, str]] = {}
         if len(ids) < len(unique):
             known = sa.select(
                 *messages.c["id", "digest", "state"], messages.c.body.is_not(None).label("kept")
             )
             for row in connection.execute(known.where(messages.c.digest.in_(unique.keys() - fresh))):
-                ids[row.digest] = row.id
-                reading = unique[row.digest].reading
+                ids[row.digest], one = row.id, unique[row.digest]
                 # A resend after a mapping was fixed is about to be ACKed as read, so it must be.
-                if row.kept and reading.state is State.READ and row.state != State.READ:
-                    reread[row.id] = reading
-        stale = _forget(connection, reread)
-        _add_facts(
-            db, connection, {number: r.facts for number, r in (readings | reread).items()}, backlog, stale
-        )
+                if row.kept and one.outcome["state"] == State.READ and row.state != State.READ:
+                    reread[row.id], added[row.id] = one.outcome, one.facts
+        _add_facts(db, connection, added, backlog, _forget(connection, reread))
         if linked := [(ids[digest], one) for digest, one in unique.items() if one.kept or one.awaits]:
             awaits = {number: one.awaits for number, one in linked if one.awaits}
             resources.write(db, connection, [row for _, one in linked for row in one.kept], awaits)
-        written()
     receipts = []
-    for digest in digests:
-        receipts.append(Receipt(ids[digest], digest not in fresh))
-        fresh.discard(digest)
+    for one in filings:
+        receipts.append(Receipt(ids[one.digest], one.digest not in fresh))
+        fresh.discard(one.digest)
     return receipts
 
 
@@ -87,18 +64,14 @@ def replace(db: Database, readings: Mapping[int, Reading], backlog: bool = True)
     with db.write() as connection:
         # An erasure may have come between the reading and now.
         kept = sa.select(messages.c.id).where(messages.c.id.in_(readings), messages.c.body.is_not(None))
-        readings = {
-            n: readings[n] for n in connection.scalars(kept.order_by(messages.c.id).with_for_update())
-        }
-        stale = _forget(connection, readings)
-        _add_facts(
-            db, connection, {number: reading.facts for number, reading in readings.items()}, backlog, stale
-        )
+        numbers = connection.scalars(kept.order_by(messages.c.id).with_for_update()).all()
+        stale = _forget(connection, {number: outcome(readings[number]) for number in numbers})
+        _add_facts(db, connection, {n: fact_rows(readings[n].facts) for n in numbers}, backlog, stale)
 
 
 def decide(db: Database, decision: Decision) -> None:
     with db.write() as connection:
-        _add_facts(db, connection, {None: [decision]}, False, [])
+        _add_facts(db, connection, {None: fact_rows([decision])}, False, [])
 
 
 def touch(connection: sa.Connection, patient_ids: Collection[str], backlog: bool = False) -> None:
@@ -110,93 +83,52 @@ def touch(connection: sa.Connection, patient_ids: Collection[str], backlog: bool
         connection.execute(patients.update().where(patients.c.id.in_(list(patient_ids))).values(raised))
 
 
-def text(value: str, most: int = 200) -> str:
-    """Fit for a text column: PostgreSQL takes no NUL, and limits the size of index entries."""
-    return value[:most].replace("\0", "\ufffd")
-
-
-def outcome(reading: Reading) -> dict[str, str]:
-    return {
-        "sender": text(reading.sender),
-        "control_id": text(reading.control_id),
-        "type": text(reading.type),
-        "state": reading.state.value,
-        "cause": text("\n".join(map(str, reading.problems)) or reading.skipped, 10_000),
-    }
-
-
-def _forget(connection: sa.Connection, readings: Mapping[int, Reading]) -> list[Fact]:
-    """Record the messages' new outcome, and remove and return their old facts."""
-    if not readings:
+def _forget(connection: sa.Connection, outcomes: Mapping[int, dict[str, str]]) -> list[FactRow]:
+    """Record the messages' new outcomes, and remove and return their old facts."""
+    if not outcomes:
         return []
-    outcomes = [{"number": number} | outcome(reading) for number, reading in sorted(readings.items())]
-    connection.execute(messages.update().where(messages.c.id == sa.bindparam("number")), outcomes)
-    removed = facts.delete().where(facts.c.message_id.in_(readings)).returning(facts.c.fact)
-    return [decode_fact(fact) for fact in connection.scalars(removed)]
-
-
-def _concerns(fact: Fact | Decision) -> tuple[PatientId, ...]:
-    # A merge is filed under both numbers, so that either one's facts lead to the other.
-    return (fact.patient, fact.into) if isinstance(fact, Merge | Unmerge) else (fact.patient,)
+    rows = [{"number": number} | outcomes[number] for number in sorted(outcomes)]
+    connection.execute(messages.update().where(messages.c.id == sa.bindparam("number")), rows)
+    removed = facts.delete().where(facts.c.message_id.in_(outcomes)).returning(facts.c.fact)
+    return fact_rows(map(decode_fact, connection.scalars(removed)))
 
 
 def _add_facts(
     db: Database,
     connection: sa.Connection,
-    by_message: Mapping[Any, Iterable[Fact | Decision]],
+    by_message: Mapping[Any, list[FactRow]],
     backlog: bool,
-    removed: list[Fact],
+    removed: list[FactRow],
 ) -> None:
+    rows: list[Any] = [{**row, "message_id": n} for n, said in by_message.items() for row in said]
+    # A correction may move an exam away from the patient that it was first filed under.
+    corrected = {row["key"] for row in rows + removed if row["kind"] == CORRECTION}
+    if not db.is_sqlite:
+        # A correction waits for other gateways' commits, which may hold its original.
+        lock = f"SELECT pg_advisory_xact_lock{'' if corrected else '_shared'}({_REPORTS_LOCK})"
+        connection.connection.cursor().execute(lock)
+    if corrected:
+        originals = connection.scalars(sa.select(facts.c.fact).where(facts.c.key.in_(corrected)))
+        removed = removed + fact_rows(map(decode_fact, originals))
+
     now = time.time()
     changed: dict[str, dict[str, Any]] = {}
-
-    def change(patient: PatientId, message_id: int | None) -> dict[str, Any]:
-        patient_id = patient.id
-        if patient_id not in changed:
-            changed[patient_id] = {
-                "id": patient_id,
-                "authority": text(patient.authority),
-                "number": text(patient.number),
-                "eyes": 0,
+    for row in rows + removed:
+        if (patient := row["patient_id"]) in changed:
+            changed[patient]["eyes"] |= row["eyes"]
+        else:
+            changed[patient] = {
+                "id": patient,
+                "authority": row["authority"],
+                "number": row["number"],
+                "eyes": row["eyes"],
                 "revision": 1,
                 "backlog": int(backlog),
                 "changed": now,
-                "message_id": message_id,
+                "message_id": row.get("message_id"),
             }
-        return changed[patient_id]
-
-    rows = []
-    for message_id, said in by_message.items():
-        for fact in said:
-            kind, key, day, eye = str(fact.__struct_config__.tag), None, None, None
-            if isinstance(fact, Report):
-                kind = CORRECTION if fact.status is Status.CORRECTED else kind
-                key, day, eye = text(fact.key), about(fact).day, about(fact).eye
-            for patient in _concerns(fact):
-                row = change(patient, message_id)
-                row["eyes"] |= EYE_BITS[eye]
-                rows.append(
-                    {"patient_id": row["id"], "message_id": message_id, "kind": kind}
-                    | {"key": key, "day": day, "fact": encode_fact(fact)}
-                )
-    for fact in removed:
-        for patient in _concerns(fact):
-            change(patient, None)
-
-    # A correction may move an exam away from the patient that it was first filed under.
-    corrected = {row["key"] for row in rows if row["kind"] == CORRECTION}
-    corrected |= {text(f.key) for f in removed if isinstance(f, Report) and f.status is Status.CORRECTED}
-    if not db.is_sqlite:
-        # A correction waits for other gateways' commits, which may hold its original.
-        connection.exec_driver_sql(
-            f"SELECT pg_advisory_xact_lock{'' if corrected else '_shared'}({_REPORTS_LOCK})"
-        )
-    if corrected:
-        for stored in connection.scalars(sa.select(facts.c.fact).where(facts.c.key.in_(corrected))):
-            change(decode_fact(stored).patient, None)
-
     bulk.insert(connection, _INSERT_FACT, rows)
-    bulk.insert(connection, _upsert_patient(db), [changed[patient_id] for patient_id in sorted(changed)])
+    bulk.insert(connection, _upsert_patient(db), [changed[patient] for patient in sorted(changed)])
 
 
 @cache

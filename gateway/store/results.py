@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from gateway.chart import Chart
 from gateway.results import Destination, Result, TaskState, Version, urgency
-from gateway.store import bulk, queue, record
+from gateway.store import bulk, filing, queue, record
 from gateway.store.database import Database
 from gateway.store.queue import PATIENTS, Lease
 from gateway.store.schema import eyes, outbox, patients, results
@@ -90,7 +90,7 @@ def save(
     for name, cause in sorted(failures.items()):
         patient_id, _, eye = name.rpartition("-")
         causes[patient_id] = (
-            f"{causes.get(patient_id, '')}\n{eye.upper()}: {record.text(cause, 1000)}".strip()
+            f"{causes.get(patient_id, '')}\n{eye.upper()}: {filing.text(cause, 1000)}".strip()
         )
     done = {
         patient_id: _details(charts.get(patient_id)) for patient_id in lease.rows if patient_id not in causes
@@ -178,9 +178,9 @@ def _details(chart: Chart | None) -> dict[str, Any]:
         return {}
     person = chart.person
     return {
-        "family": person.family and record.text(person.family),
-        "given": person.given and record.text(person.given),
-        "search": record.text(searchable(chart.patient.number, person.family, person.given)),
+        "family": person.family and filing.text(person.family),
+        "given": person.given and filing.text(person.given),
+        "search": filing.text(searchable(chart.patient.number, person.family, person.given)),
         "birth_date": None if person.birth_date_estimated else person.birth_date,
         "sex": person.sex and person.sex.value,
         "deceased": person.deceased,

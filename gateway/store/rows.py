@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from gateway.facts import Report
 from gateway.messages import Format
 from gateway.store.database import Database
-from gateway.store.record import decode_fact
+from gateway.store.filing import decode_fact
 from gateway.store.schema import facts, messages, patients
 from gateway.store.status import HELD
 

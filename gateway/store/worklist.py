@@ -13,8 +13,8 @@ from msgspec import Struct
 from gateway.facts import Merge
 from gateway.results import FOLLOWED_FOR, TaskState
 from gateway.store.database import Database
+from gateway.store.filing import decode_fact
 from gateway.store.queue import PARKED
-from gateway.store.record import decode_fact
 from gateway.store.schema import eyes, facts, patients
 from ml.results import FlagCode
 

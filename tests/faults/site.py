@@ -59,6 +59,7 @@ class Site:
         faults = [
             self.kill_gateway,
             self.kill_worker,
+            self.kill_clerk,
             self.terminate_gateway,
             self.fill_disk,
             self.stall_client,
@@ -79,8 +80,10 @@ class Site:
             worker.kill()
             worker.start()
         else:
-            for child in psutil.Process(self.gateways[0].process.pid).children():
-                child.kill()
+            self.gateways[0].child("workers.embedded").kill()
+
+    def kill_clerk(self):
+        self.random.choice(self.gateways).child("gateway.clerk").kill()
 
     def terminate_gateway(self):
         gateway = self.random.choice(self.gateways)

@@ -8,7 +8,7 @@ from tests.support.programs import lacking
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("postgresql", "faults"), [(False, 5), (True, 10)], ids=["sqlite", "postgresql"])
+@pytest.mark.parametrize(("postgresql", "faults"), [(False, 6), (True, 11)], ids=["sqlite", "postgresql"])
 def test_no_fault_loses_a_message_or_changes_a_result(tmp_path, postgresql, faults):
     size = {"messages": 1200, "faults": faults, "outage_seconds": 0, "workers": 2}
     try:

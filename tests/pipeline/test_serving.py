@@ -29,12 +29,11 @@ def test_the_demo_ranks_a_simulated_clinic_and_touches_no_real_database(tmp_path
 
 def test_the_gateway_restarts_its_worker_and_drains_on_sigterm(gateway):
     assessed(gateway)
-    (child,) = psutil.Process(gateway.process.pid).children()
-    child.kill()
+    gateway.child("workers.embedded").kill()
     assessed(gateway)
-    (child,) = psutil.Process(gateway.process.pid).children()
+    children = psutil.Process(gateway.process.pid).children()
     assert gateway.stop() == 0
-    assert not child.is_running()
+    assert [child.is_running() for child in children] == [False, False]
     assert gateway.events("worker_stopped")
 
 

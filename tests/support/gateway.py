@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import httpx
+import psutil
 
 from tests.support.programs import eventually, free_port
 
@@ -91,6 +92,16 @@ class Gateway(Process):
         assert self.process.poll() is None, self.log
         with contextlib.suppress(httpx.TransportError):
             return self.http.get("/readyz").status_code == 200
+
+    def child(self, module):
+        """Its child process that runs "workers.embedded" or "gateway.clerk", once there is one."""
+
+        def running():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                children = psutil.Process(self.process.pid).children()
+                return next((child for child in children if module in child.cmdline()), None)
+
+        return eventually(running)
 
     def worker(self, name="worker"):
         """A Celery worker with this gateway's settings, to use in a `with`."""

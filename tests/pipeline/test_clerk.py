@@ -1,0 +1,53 @@
+"""The gateway's commits are made by a child process, whose failure must cost nothing."""
+
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import psutil
+import pytest
+
+from gateway.store.status import totals
+from tests.support.gateway import Gateway
+from tests.support.orus import accepted, fields, new_patient, orus
+from tests.support.programs import eventually
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def gateway(request, tmp_path):
+    settings = {}
+    if request.param == "postgresql":
+        settings["database_url"] = request.getfixturevalue("postgres_url").replace("@", ":a-password@")
+    with Gateway(tmp_path, "--no-worker", **settings) as running:
+        eventually(lambda: running.events("clerk_started"))
+        yield running
+
+
+def test_messages_that_a_killed_clerk_held_are_stored_once_and_answered(gateway):
+    clerk = gateway.child("gateway.clerk")
+    clerk.suspend()
+    messages = orus(new_patient(), fields(12))
+    with ThreadPoolExecutor(24) as senders:
+        sending = [senders.submit(gateway.send, message) for message in messages * 2]
+        answered, _ = wait(sending, 0.5)
+        clerk.kill()
+        assert not answered
+        assert all(accepted(each.result()) for each in sending)
+    assert totals(gateway.database()).messages == {"read": 12}
+    assert gateway.events("clerk_exited")
+
+    eventually(lambda: len(gateway.events("clerk_started")) == 2)
+    assert accepted(gateway.send(*messages, *orus(new_patient(), fields(1))))
+    assert totals(gateway.database()).messages == {"read": 13}
+
+
+def test_the_clerk_shows_no_password_and_does_not_outlive_a_killed_gateway(gateway):
+    clerk = gateway.child("gateway.clerk")
+    assert "a-password" not in " ".join(clerk.cmdline())
+    gateway.process.kill()
+
+    def ended():
+        try:
+            return clerk.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    eventually(ended)
