@@ -1,20 +1,19 @@
 """Reading and searching at /fhir."""
 
-import asyncio
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from email.utils import format_datetime
+from functools import partial
 from hashlib import blake2b
-from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from gateway.fhir import turns
 from gateway.fhir.capability import capability_statement
 from gateway.fhir.query import Parameter, Query, Site, cursor, instants, read_query
 from gateway.fhir.replies import FhirError, FhirResponse
@@ -25,12 +24,9 @@ from gateway.identity import Authorities
 from gateway.web.access import Caller, Scope, guarded
 from gateway.web.context import Gateway, fhir_base, gateway_of
 
-T = TypeVar("T")
 Pairs = Sequence[tuple[str, str]]
 
-_ID = re.compile(ID)
-# Look-ups of one patient never wait behind scans, which would only contend for the GIL if there were more.
-_LOOKUPS, _SCANS = ThreadPoolExecutor(4, "fhir-lookup"), ThreadPoolExecutor(2, "fhir-scan")
+_ID, _VERSION = re.compile(ID), re.compile("[0-9]{1,9}")
 _NAMING = {"_id", "identifier", "patient", "patient.identifier", "subject", "subject.identifier"}
 _SINCE = {"_since": Parameter("date", "since", lambda text, site: instants(f"ge{text}", site), "")}
 
@@ -55,7 +51,7 @@ async def search_by_form(request: Request, caller: Caller) -> Response:
 
 
 async def history(request: Request, caller: Caller) -> Response:
-    return await asyncio.get_running_loop().run_in_executor(_SCANS, _history, request, caller)
+    return await turns.scan(partial(_history, request, caller))
 
 
 def _history(request: Request, caller: Caller) -> Response:
@@ -66,8 +62,8 @@ def _history(request: Request, caller: Caller) -> Response:
         raise FhirError(400, "not-supported", "A history is not counted.")
     since = max((span.low for criterion in query.criteria for span in criterion.values), default=None)
     page = shelf.history(site, id, since, query) if id is None or _ID.fullmatch(id) else Page([])
-    if id is not None and not page.found:
-        _existing(site, shelf, id, None)
+    if id is not None and not page.found and not (_ID.fullmatch(id) and shelf.read_many(site, [id])):
+        raise FhirError(404, "not-found", f"No {shelf.kind} has this id.")
     entries = [_entry(site, found) | _as_written(found.resource) for found in page.found]
     _audit(caller, "fhir-history", shelf, page.found)
     url = f"{site.base}/{shelf.kind}/{f'{id}/' if id else ''}_history"
@@ -82,7 +78,7 @@ async def read(request: Request, caller: Caller) -> Response:
     ):
         raise FhirError(400, "not-supported", "A read takes no parameter but _format.")
     id, version = request.path_params["id"], request.path_params.get("version")
-    found = await _look_up(_existing, site, shelf, id, version)
+    found = await _existing(site, shelf, id, version)
     _audit(caller, "fhir-read", shelf, [found])
     response, meta = FhirResponse(found.resource), found.resource["meta"]
     tag = meta.get("versionId") or blake2b(response.body, digest_size=8).hexdigest()
@@ -114,27 +110,22 @@ def _shelf(request: Request) -> Shelf:
     raise FhirError(404, "not-supported", f"The types of resource here are {', '.join(SHELVES)}.")
 
 
-def _existing(site: Site, shelf: Shelf, id: str, version: str | None) -> Found:
-    well_formed = _ID.fullmatch(id) and re.fullmatch("[0-9]{1,9}", version or "0")
-    found = shelf.read(site, id, int(version) if version else None) if well_formed else None
+async def _existing(site: Site, shelf: Shelf, id: str, version: str | None) -> Found:
+    found = None
+    if _ID.fullmatch(id) and version is None:
+        found = await turns.read(site, shelf, id)
+    elif _ID.fullmatch(id) and version and _VERSION.fullmatch(version):
+        found = await turns.look_up(site, shelf, partial(shelf.read_version, site, id, int(version)))
     if found is None:
         raise FhirError(404, "not-found", f"No {shelf.kind} has this id{' and version' if version else ''}.")
     return found
 
 
-async def _look_up(answer: Callable[..., T], site: Site, shelf: Shelf, *more: Any) -> T:
-    """For what concerns one patient."""
-    if shelf.quick and site.db.is_sqlite:
-        # No writer blocks it, and it takes less time than handing it to a thread does.
-        return answer(site, shelf, *more)
-    return await asyncio.get_running_loop().run_in_executor(_LOOKUPS, answer, site, shelf, *more)
-
-
 async def _search(request: Request, caller: Caller, pairs: Pairs) -> Response:
     site, shelf = _site(request), _shelf(request)
-    if any(name in _NAMING and "," not in text and text[-1:] != "|" for name, text in pairs):
-        return await _look_up(_searchset, site, shelf, caller, pairs)
-    return await asyncio.get_running_loop().run_in_executor(_SCANS, _searchset, site, shelf, caller, pairs)
+    answer = partial(_searchset, site, shelf, caller, pairs)
+    named = any(name in _NAMING and "," not in text and text[-1:] != "|" for name, text in pairs)
+    return await (turns.look_up(site, shelf, answer) if named else turns.scan(answer))
 
 
 def _searchset(site: Site, shelf: Shelf, caller: Caller, pairs: Pairs) -> Response:

@@ -1,7 +1,9 @@
+import asyncio
 import base64
 import re
 from datetime import UTC, date, datetime
 
+import httpx
 import pytest
 
 from gateway.facts import Merge, Report, Review, Status
@@ -209,6 +211,22 @@ def test_a_long_search_for_exams_goes_on_from_where_it_was_cut_short(full, monke
     assert len(short) > 5
     assert [entry["resource"]["id"] for page in short for entry in page.get("entry", [])] == whole
     assert full.client.get("/fhir/Observation?_summary=count").json()["issue"][0]["code"] == "too-costly"
+
+
+def test_reads_made_at_once_each_get_their_own_resource(full):
+    wanted = [one for every in full.every.values() for one in every[:8] * 2]
+    urls = [f"/fhir/{one['resourceType']}/{one['id']}" for one in wanted] + ["/fhir/Task/p1-od-review"]
+
+    async def read_all():
+        transport, token = httpx.ASGITransport(full.client.app), dict(full.client.headers)
+        async with httpx.AsyncClient(
+            transport=transport, base_url="http://testserver", headers=token
+        ) as http:
+            await http.get(urls[0])
+            return await asyncio.gather(*map(http.get, urls))
+
+    *replies, missing = asyncio.run(read_all())
+    assert ([reply.json() for reply in replies], missing.status_code) == (wanted, 404)
 
 
 def test_a_search_can_bring_its_patients_and_be_sent_as_a_form(full):

@@ -24,7 +24,7 @@ from gateway.fhir.risk import LEVEL_SYSTEMS, PERCENT_DECIMALS, View, device_id, 
 from gateway.fhir.shelves.shelf import Found, Page, Shelf
 from gateway.fhir.terms import SYSTEMS, Json, instant
 from gateway.results import TaskState, Version
-from gateway.store import search
+from gateway.store import results, search
 from gateway.store.search import Criterion, Hit, Span
 from ml.clinical.exams import Eye
 from ml.results import FlagCode, Model
@@ -76,9 +76,15 @@ class _Parts(Shelf):
     def count(self, site: Site, query: Query) -> int:
         return search.count_eye_parts(site.db, *self._narrowed(query))
 
-    def read(self, site: Site, id: str, version: int | None = None) -> Found | None:
+    def read_many(self, site: Site, ids: Sequence[str]) -> list[Found]:
+        wanted = [(eye_id, part) for eye_id, part in map(self._split, ids) if part]
+        current = results.current(site.db, {eye_id for eye_id, _ in wanted})
+        every = [self._found(site, current[eye_id], part) for eye_id, part in wanted if eye_id in current]
+        return list(filter(None, every))
+
+    def read_version(self, site: Site, id: str, number: int) -> Found | None:
         eye_id, part = self._split(id)
-        stored = search.version(site.db, eye_id, version) if part else None
+        stored = search.version(site.db, eye_id, number) if part else None
         return self._found(site, stored, part) if stored else None
 
     def history(self, site: Site, id: str | None, since: datetime | None, query: Query) -> Page:

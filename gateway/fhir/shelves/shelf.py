@@ -38,8 +38,8 @@ class Shelf(ABC):
     def read_many(self, site: Site, ids: Sequence[str]) -> list[Found]:
         return self.search(site, Query([Criterion("id", ids)], count=len(ids))).found
 
-    def read(self, site: Site, id: str, version: int | None = None) -> Found | None:
-        return next(iter(self.read_many(site, [id])), None) if version is None else None
+    def read_version(self, site: Site, id: str, number: int) -> Found | None:
+        return None
 
     def history(self, site: Site, id: str | None, since: datetime | None, query: Query) -> Page:
         """Where no earlier version is kept, a resource's history is its present."""

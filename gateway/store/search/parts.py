@@ -113,15 +113,10 @@ def history(
         )
 
 
-_VERSION = sa.select(results).where(results.c.eye_id == sa.bindparam("eye_id"))
-_NUMBERED = _VERSION.where(results.c.version == sa.bindparam("number"))
-_NEWEST = _VERSION.order_by(results.c.version.desc()).limit(1)
-
-
-def version(db: Database, eye_id: str, number: int | None = None) -> Version | None:
+def version(db: Database, eye_id: str, number: int) -> Version | None:
+    query = sa.select(results).where(results.c.eye_id == eye_id, results.c.version == number)
     with db.read() as connection:
-        query = _NEWEST if number is None else _NUMBERED
-        row = connection.execute(query, {"eye_id": eye_id, "number": number}).first()
+        row = connection.execute(query).first()
     return None if row is None else version_of(row)
 
 
