@@ -5,27 +5,29 @@ import struct
 from collections.abc import Iterator
 from datetime import date, datetime, time, tzinfo
 from functools import cache
+from typing import Any
 
 from pydicom import Dataset
 from pydicom.datadict import dictionary_VR
 from pydicom.dataelem import RawDataElement
 from pydicom.tag import BaseTag, Tag
+from pydicom.values import convert_SQ
 
 from gateway.findings import Unreadable
 
 
 def text(data: Dataset, keyword: str) -> str:
-    return str(data.get(keyword) or "").strip(" \0")
+    raw = _raw(data, keyword, "CS")
+    return (raw.value.decode("latin-1") if raw and raw.value else str(_value(data, keyword) or "")).strip(
+        " \0"
+    )
 
 
 def number(data: Dataset, keyword: str) -> float | None:
     """Rounded, since a 32-bit float holds -4.12 as -4.1199999."""
-    tag, is_float = _entry(keyword)
-    raw = data.get_item(tag)
-    # A field has hundreds of these, and pydicom is slow to convert each one.
-    if is_float and isinstance(raw, RawDataElement) and raw.VR in ("FL", None) and len(raw.value or b"") == 4:
+    if (raw := _raw(data, keyword, "FL")) and len(raw.value or b"") == 4:
         return round(float(struct.unpack("<f" if raw.is_little_endian else ">f", raw.value or b"")[0]), 4)
-    value = data.get(keyword)
+    value = _value(data, keyword)
     if value is None or value == "":
         return None
     if not isinstance(value, int | float):
@@ -33,13 +35,29 @@ def number(data: Dataset, keyword: str) -> float | None:
     return round(float(value), 4)
 
 
+def _raw(data: Dataset, keyword: str, vr: str) -> RawDataElement | None:
+    """The element as sent, if it has this type. A field has hundreds, and pydicom is slow to convert each."""
+    tag, own_vr = _entry(keyword)
+    raw = data.get_item(tag) if own_vr == vr else None
+    return raw if isinstance(raw, RawDataElement) and raw.VR in (vr, None) else None
+
+
+def _value(data: Dataset, keyword: str) -> Any:
+    element = data.get(_entry(keyword)[0])
+    return None if element is None else element.value
+
+
 @cache
-def _entry(keyword: str) -> tuple[BaseTag, bool]:
-    return Tag(keyword), dictionary_VR(keyword) == "FL"
+def _entry(keyword: str) -> tuple[BaseTag, str]:
+    return Tag(keyword), dictionary_VR(keyword)
 
 
 def items(data: Dataset, keyword: str) -> list[Dataset]:
-    return list(data.get(keyword) or ())
+    if (raw := _raw(data, keyword, "SQ")) and raw.value:
+        known = data.original_character_set
+        encodings = [known] if isinstance(known, str) else list(known)
+        return list(convert_SQ(raw.value, raw.is_implicit_VR, raw.is_little_endian, encodings))
+    return list(_value(data, keyword) or ())
 
 
 def first(data: Dataset, keyword: str) -> Dataset:

@@ -129,6 +129,9 @@ class _Server(ThreadedAssociationServer):
         finally:
             self._greeted.discard(request)
 
+    def service_actions(self) -> None:
+        """pynetdicom would run a full collection every 60 polls, which stalls every listener's ACKs."""
+
     def handle_error(self, request: Any, client_address: Any) -> None:
         error = sys.exception()
         _refused(error.reason if isinstance(error, ssl.SSLError) else type(error).__name__, client_address[0])
@@ -156,13 +159,16 @@ class _Server(ThreadedAssociationServer):
         """Whatever has no reply yet is the sender's to send again, which is harmless."""
         socketserver.TCPServer.shutdown(self)
         self.server_close()
+        # In this order, since a connection leaves the first as it joins the second.
+        connections: list[socket.socket | None] = list(self._greeted)
         associations = self.active_associations
         established = [association for association in associations if association.is_established]
-        for association in associations:
-            if (connection := association.dul.socket) and connection.socket:
-                # Beneath any TLS, which is not safe to close from another thread.
-                with suppress(OSError):
-                    socket.socket.shutdown(connection.socket, socket.SHUT_RDWR)
+        # Each is read once: an association that is ending drops its socket at any moment.
+        connections += [wrapper.socket for one in associations if (wrapper := one.dul.socket)]
+        for connection in filter(None, connections):
+            # Beneath any TLS, which is not safe to close from another thread.
+            with suppress(OSError):
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)
         # An object that is being read must reach the intake before that closes.
         for association in established:
             association.join(_GREETING_SECONDS)

@@ -26,7 +26,7 @@ from ml.clinical.exams import DAYS_PER_YEAR
 _CLASS, _HEADER, _MEASUREMENTS = 0x0008_0018, 0x0020_FFFF, 0x0040_FFFF
 _UNDEFINED_LENGTH = 0xFFFF_FFFF
 _MOST_ITEMS = 10_000
-_ITEM = b"\xfe\xff\x00\xe0"
+_ITEM_TAGS = b"\xfe\xff\x00\xe0", b"\xff\xfe\xe0\x00"  # in each byte order
 # Content and creation dates are left out: they may be those of an export, years later.
 _DATED_BY = "PerformedProcedureStepStart", "Study", "Series"
 
@@ -90,7 +90,7 @@ class Reader:
         return self._authorities.identify(self._issuers.get(issuer.upper(), issuer), number)
 
     def _report(self, body: bytes, patient: PatientId, uid: str, findings: Findings) -> Report:
-        if len(body) > LARGEST_OBJECT or body.count(_ITEM) > _MOST_ITEMS:
+        if len(body) > LARGEST_OBJECT or sum(map(body.count, _ITEM_TAGS)) > _MOST_ITEMS:
             raise Unreadable(f"an OPV object may have {LARGEST_OBJECT >> 20} MiB and {_MOST_ITEMS:,} items")
         if not uid:
             raise Unreadable("SOP Instance UID (0008,0018) is empty")

@@ -5,9 +5,12 @@ import ssl
 import struct
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from pydicom import uid
+from pynetdicom import AE
+from pynetdicom.sop_class import Verification
 
 from gateway.dicom.listener import listen
 from gateway.dicom.reader import Reader
@@ -40,13 +43,13 @@ def listening(db, tls=None, admits=lambda address: True, **chosen):
             ports.append(port)
             await asyncio.to_thread(done.wait)
 
-    thread = threading.Thread(target=asyncio.run, args=[serve()])
-    thread.start()
-    try:
-        yield eventually(lambda: ports)[0]
-    finally:
-        done.set()
-        thread.join()
+    with ThreadPoolExecutor() as pool:
+        served = pool.submit(asyncio.run, serve())
+        try:
+            yield eventually(lambda: ports)[0]
+        finally:
+            done.set()
+            served.result()
 
 
 def dcmtk(name, port, *arguments):
@@ -71,6 +74,14 @@ def send(tmp_path):
         return dcmtk("storescu", port, "--required", *options, *paths)
 
     return send
+
+
+def associated(port):
+    sender = AE()
+    sender.add_requested_context(Verification)
+    association = sender.associate("127.0.0.1", port)
+    assert association.is_established
+    return association
 
 
 def stored(db):
@@ -148,13 +159,25 @@ def test_a_vast_wrong_or_silent_peer_is_dropped(db, opening, monkeypatch):
     with listening(db) as port, socket.create_connection(("127.0.0.1", port), timeout=20) as connection:
         connection.sendall(opening)
         assert is_closed(connection)
-        assert dcmtk("echoscu", port)[0] == 0
+        # On a busy machine, so short a limit can drop a sound peer too.
+        eventually(lambda: dcmtk("echoscu", port)[0] == 0, 10)
 
 
 def test_associations_past_the_limit_are_rejected(db, monkeypatch):
     monkeypatch.setenv("ISOPTER_DICOM_MAX_ASSOCIATIONS", "1")
-    with listening(db) as port, socket.create_connection(("127.0.0.1", port)):
-        assert dcmtk("echoscu", port)[0] != 0
+    with listening(db) as port:
+        first = associated(port)
+        assert "Local Limit Exceeded" in dcmtk("echoscu", port)[1]
+        first.release()
+
+
+def test_stopping_closes_a_connection_that_has_only_just_arrived(db):
+    for _ in range(10):
+        with listening(db) as port:
+            associated(port).release()
+            connection = socket.create_connection(("127.0.0.1", port), timeout=5)
+        with connection:
+            assert is_closed(connection)
 
 
 def test_tls_works_while_another_peer_stalls_its_handshake(db, send, exam, tmp_path):

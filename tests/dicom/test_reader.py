@@ -200,6 +200,17 @@ def test_what_is_not_a_glaucoma_field_is_skipped_with_its_cause(exam, changes, t
     assert len(body) < 2**16
 
 
+@pytest.mark.parametrize("syntax", [uid.ExplicitVRLittleEndian, uid.ExplicitVRBigEndian])
+def test_too_many_items_are_refused_in_either_byte_order(exam, syntax):
+    crowded = opv(exam, FixationSequence=[item()] * 10_001)
+    assert "10,000 items" in read(encoded(crowded, syntax)).problems[0].cause
+
+
+def test_text_inside_a_sequence_keeps_the_objects_character_set(exam):
+    red = opv(exam, StimulusColorCodeSequence=[code("371240000", "SCT", "Rød")])
+    assert read(red).skipped.endswith("Rød")
+
+
 def test_a_deflated_object_is_not_inflated(exam):
     assert "deflated" in read(encoded(opv(exam), uid.DeflatedExplicitVRLittleEndian)).problems[0].cause
 
