@@ -63,7 +63,10 @@ def _verdict(found: Estimates, codes: Set[FlagCode], levels: Sequence[Level]) ->
     if FlagCode.ACCELERATION in codes:
         return "Worsening faster than before"
     if FlagCode.PROGRESSION in codes:
-        return "Likely worsening rapidly" if FlagCode.RAPID_WORSENING in codes else "Likely worsening"
+        if FlagCode.RAPID_WORSENING not in codes:
+            return "Likely worsening"
+        # The flag is raised long before rapid worsening is likely.
+        return "Likely worsening rapidly" if found.rapid > 0.5 else "Likely worsening, perhaps rapidly"
     if FlagCode.RAPID_WORSENING in codes:
         return "At high risk of rapid worsening"
     if FlagCode.SUDDEN_CHANGE in codes:

@@ -1,4 +1,4 @@
-"""How each model is fitted. The settings were chosen by cross-validation; docs/training.md has the rivals."""
+"""How each model is fitted. The settings were chosen by cross-validation; see docs/model-design.md."""
 
 from collections.abc import Callable
 

@@ -6,7 +6,7 @@ from ml.clinical.exams import Eye, Operation, Strategy, Surgery
 from ml.clinical.grids import Pattern
 from ml.results import FlagCode, Level
 from ml.simulate.cohort import day
-from tests.ml.eyes import ARCUATE, X, Y, codes, field, half_years, reading, stable
+from tests.ml.eyes import ARCUATE, X, Y, codes, field, half_years, indices, reading, stable
 
 NASAL, TEMPORAL = 25.0 * (X < 0), 25.0 * (X > 0)
 
@@ -147,3 +147,12 @@ def test_worsening_10_2s_are_not_hidden_by_stable_24_2s(judge):
     found = judge([*stable(10), *losing(1.2, tests=9, pattern=Pattern.P10_2)])
     assert FlagCode.CENTRAL_LOSS in codes(found)
     assert found.summary.startswith("The measured 10-2s are worsening")
+
+
+def test_rapid_worsening_is_called_likely_only_above_an_even_chance(judge):
+    found = [judge([indices(year, -1 - loss * year / 10) for year in range(8)]) for loss in range(6, 20)]
+    flagged = [one for one in found if {FlagCode.PROGRESSION, FlagCode.RAPID_WORSENING} <= codes(one)]
+    assert {(one.rapid_worsening.probability > 0.5, one.summary.partition(":")[0]) for one in flagged} == {
+        (True, "Likely worsening rapidly"),
+        (False, "Likely worsening, perhaps rapidly"),
+    }
