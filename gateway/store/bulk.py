@@ -21,7 +21,7 @@ def insert(connection: sa.Connection, statement: sa.Insert, rows: Sequence[Mappi
     """Returns what the statement returns. It must outlive the call, and hold no parameters of its own."""
     returned: list[Any] = []
     database: Any = type(connection.dialect)
-    driver: Any = connection.connection.driver_connection
+    driver: Any = connection.connection.dbapi_connection
     # psycopg's usual cursor parses a statement with this many parameters anew each time.
     cursor = (
         driver.cursor() if database.name == "sqlite" else connection.dialect.loaded_dbapi.RawCursor(driver)

@@ -96,6 +96,20 @@ class Database:
         with self._outages(), begin() as connection:
             yield connection
 
+    def write_large(
+        self, connection: sa.Connection, column: sa.Column[bytes], row: int, content: bytes
+    ) -> None:
+        """Fill a row's last column, without the copies that each driver would keep."""
+        update = column.table.update().where(column.table.c.id == row)
+        if self.is_sqlite:
+            connection.execute(update.values({column: sa.func.zeroblob(len(content))}))
+            driver: Any = connection.connection.dbapi_connection
+            with driver.blobopen(column.table.name, column.name, row) as blob:
+                blob.write(content)
+        else:
+            connection.execute(update.values({column: sa.bindparam("content")}), {"content": content})
+            connection.detach()  # libpq never shrinks its buffer
+
     def insert(self, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
         return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
 

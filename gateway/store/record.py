@@ -16,6 +16,7 @@ from gateway.store.filing import CORRECTION, FactRow, Filing, decode_fact, fact_
 from gateway.store.schema import facts, messages, patients
 
 _REPORTS_LOCK = 2576
+_LARGE_BYTES = 1_000_000
 _INSERT_FACT = facts.insert()
 
 
@@ -34,9 +35,15 @@ def file(db: Database, filings: Sequence[Filing], backlog: bool = False) -> list
     # Sorted, so that two gateways that get the same messages cannot deadlock.
     order = unique if db.is_sqlite else sorted(unique)
     rows = [{"digest": key, "received": now, **unique[key].outcome, **unique[key].message} for key in order]
+    large = {}
+    for new in rows:
+        if len(new["body"]) > _LARGE_BYTES:
+            large[new["digest"]], new["body"] = new["body"], b""
     with db.write() as connection:
         ids: dict[bytes, int] = dict(bulk.insert(connection, _insert_message(db), rows))
         fresh = set(ids)
+        for digest in large.keys() & fresh:
+            db.write_large(connection, messages.c.body, ids[digest], large[digest])
         added = {ids[digest]: unique[digest].facts for digest in order if digest in fresh}
         reread: dict[int, dict[str, str]] = {}
         if len(ids) < len(unique):

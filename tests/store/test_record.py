@@ -1,10 +1,13 @@
+import random
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+
+import sqlalchemy as sa
 
 from gateway.facts import Report, Unread
 from gateway.identity import PatientId
 from gateway.messages import Problem, Reading, State
-from gateway.store import charts, messages, parked, record
+from gateway.store import charts, messages, parked, record, schema
 from gateway.store.messages import Selection
 from gateway.store.status import status
 from ml.clinical.exams import Exam, Eye
@@ -26,6 +29,16 @@ def test_a_resend_is_stored_once_and_queues_nothing_more(db):
     assert [r.duplicate for r in (first, again, later)] == [False, True, True]
     assert {r.message_id for r in (first, again, later)} == {first.message_id}
     assert messages.extent(db, Selection())[0] == 1
+
+
+def test_large_bodies_are_stored_whole_beside_small_ones(db):
+    bodies = [random.Random(size).randbytes(size) for size in (3_000_000, 100, 2_000_000)]
+    arrivals = [arrival(report(), body=body) for body in bodies]
+    receipts = record.commit(db, [*arrivals, arrivals[0]]) + record.commit(db, arrivals)
+    assert [receipt.duplicate for receipt in receipts] == [False] * 3 + [True] * 4
+    with db.read() as connection:
+        stored = dict(connection.execute(sa.select(*schema.messages.c["id", "body"])).all())
+    assert [stored[receipt.message_id] for receipt in receipts[:3]] == bodies
 
 
 def test_a_time_keeps_the_offset_that_it_was_sent_with(db):
