@@ -99,7 +99,12 @@ def megabytes(pid: int) -> int:
 
 def memory(gateway: Gateway) -> dict[str, int]:
     worker = int(gateway.status()["workers"][0]["name"].rpartition(":")[2])
-    return {"listener MB": megabytes(gateway.process.pid), "worker MB": megabytes(worker)}
+    processes = {
+        "listener": gateway.process.pid,
+        "clerk": gateway.child("gateway.clerk").pid,
+        "worker": worker,
+    }
+    return {f"{name} MB": megabytes(pid) for name, pid in processes.items()}
 
 
 def importing(gateway: Gateway, count: int, name: str) -> dict[str, float]:

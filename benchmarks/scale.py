@@ -1,4 +1,4 @@
-"""The same rates with 100,000 and with 1,000,000 exams stored, on SQLite."""
+"""The same rates with 100,000 and with 1,000,000 exams stored, on both databases."""
 
 import time
 
@@ -16,20 +16,32 @@ def _searches_per_second(gateway: Gateway) -> int:
     return round(1000 / (time.perf_counter() - start))
 
 
-def measure() -> dict[str, dict[str, float]]:
+def _megabytes_stored(gateway: Gateway) -> int:
+    db = gateway.database()
+    if db.is_sqlite:
+        return round((gateway.folder / "data/isopter.db").stat().st_size / 1e6)
+    with db.read() as connection:
+        return round(connection.exec_driver_sql("SELECT pg_database_size(current_database())").scalar() / 1e6)
+
+
+def grow(name: str, workers: int) -> dict[str, dict[str, float]]:
     table, stored = {}, 0
-    with pipeline.running() as gateway:
+    with pipeline.running(workers) as gateway:
         for step, size in enumerate((100_000, 1_000_000)):
             load.send(gateway.mllp_port, load.messages(size - stored, f"FILL{step}N"), 64)
             pipeline.settle(gateway)
-            table[f"{size:,} exams"] = {
+            table[f"{name}, {size:,} exams"] = {
                 "backlog, messages/s": pipeline.backlog(gateway, SAMPLE, f"B{step}N"),
                 "one message, p99 ms": pipeline.latency(gateway, 100),
                 "searches/s": _searches_per_second(gateway),
                 **pipeline.importing(gateway, SAMPLE, f"I{step}N"),
                 "reassessing, eyes/s": pipeline.reassessing(gateway),
                 **pipeline.memory(gateway),
-                "database MB": round((gateway.folder / "data/isopter.db").stat().st_size / 1e6),
+                "database MB": _megabytes_stored(gateway),
             }
             stored = size + 2 * SAMPLE
     return table
+
+
+def measure() -> dict[str, dict[str, float]]:
+    return grow("SQLite", 0) | grow("PostgreSQL", 1)

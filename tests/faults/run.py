@@ -170,7 +170,7 @@ def _check_the_server(site):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--messages", type=int, default=100_000, help="at least this many")
-    parser.add_argument("--faults", type=int, default=55)
+    parser.add_argument("--faults", type=int, default=60)
     parser.add_argument("--outage-seconds", type=int, default=120, help="HAPI's first outage")
     parser.add_argument("--sqlite", action="store_true", help="one gateway and its own worker, with no HAPI")
     parser.add_argument("--seed", type=int, default=1)
