@@ -203,6 +203,14 @@ def test_pages_give_each_resource_once_and_in_order(full, search, key, descendin
     assert list(map(key, paged)) == sorted(map(key, every), reverse=descending)
 
 
+@pytest.mark.parametrize("sign", ["", "-"])
+def test_a_few_patients_results_sort_by_probability_with_the_absent_lowest(full, sign):
+    few = f"/fhir/RiskAssessment?patient={full.who[Story.MD_ONLY].id},{full.who[Story.RAPID].id}"
+    expected = sorted(map(chance, found(full.client, few)), reverse=bool(sign))
+    assert -1 in expected
+    assert list(map(chance, found(full.client, f"{few}&_sort={sign}probability&_count=1"))) == expected
+
+
 @pytest.mark.parametrize("order", ["date", "-date"])
 def test_a_long_search_for_exams_goes_on_from_where_it_was_cut_short(full, monkeypatch, order):
     whole = ids(found(full.client, f"/fhir/Observation?code=86291-2&_sort={order}&_count=500"))

@@ -27,6 +27,8 @@ from gateway.store.search.criteria import (
 )
 from ml.results import NEEDS_REVIEW, FlagCode, Level, Model
 
+_NAMING = {"id", "eye_id", "patient_id", "identifier"}
+
 
 class Hit(NamedTuple):
     key: Key  # the sorted values, the eye's id and the part
@@ -147,17 +149,21 @@ def _runs(
     parts: Sequence[str], criteria: Sequence[Criterion], order: Sequence[Order]
 ) -> Iterator[tuple[Sequence[str], list[Column], Clause]]:
     """Runs of rows that an index holds in order: their parts, their sorted columns, and which rows."""
+    fields = {criterion.field for criterion in criteria if not criterion.negated}
     for group in _alike(parts, criteria, order):
-        columns = [_eye_column(key.field, group[0]) for key in order]
-        rest = [
+        first = _eye_column(order[0].field, group[0])
+        columns = [
             sa.func.coalesce(column, NO_VALUE) if key.field == "probability" else column
-            for column, key in zip(columns[1:], order[1:], strict=True)
+            for key in order
+            for column in (_eye_column(key.field, group[0]),)
         ]
-        if order[0].field == "probability":
-            yield group, [columns[0], *rest], columns[0].is_not(None)
-            yield group, [NO_VALUE, *rest], columns[0].is_(None)
-        else:
-            yield group, [columns[0], *rest], sa.true()
+        # For a few eyes, SQLite would be tempted to walk the index of probabilities instead of theirs.
+        if order[0].field != "probability" or fields & _NAMING:
+            yield group, columns, sa.true()
+            continue
+        yield group, [first, *columns[1:]], first.is_not(None)
+        if "probability" not in fields:
+            yield group, [NO_VALUE, *columns[1:]], first.is_(None)
 
 
 def _hits(found: list[tuple[Key, Row]], after: Key | None, most: int) -> list[Hit]:
