@@ -1,6 +1,6 @@
-"""Times every page of the console on a large store.
+"""Times every page of the console on a large store, on both databases.
 
-    uv run python -m benchmarks.console [--eyes 100000] [--messages 200000] [--database-url URL]
+    uv run python -m benchmarks.console [--eyes 100000] [--messages 200000]
 
 A simulated clinic is assessed for real, and its rows are copied until the store is full. Only the patients
 whom a timed page shows are then given their exams, which keeps the filling to about a minute.
@@ -27,6 +27,7 @@ from gateway.web.console.worklist import PAGE
 from ml.results import FlagCode
 from ml.simulate import clinic
 from tests.support.gateway import Gateway
+from tests.support.servers import Postgres
 
 TEMPLATES = 60
 SENDERS = 8
@@ -183,17 +184,12 @@ def pages(db):
     }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--eyes", type=int, default=100_000)
-    parser.add_argument("--messages", type=int, default=200_000)
-    parser.add_argument("--database-url", help="an empty PostgreSQL database; SQLite without it")
-    options = parser.parse_args()
-    settings = {"database_url": options.database_url} if options.database_url else {}
+def measure(database, eyes, messages, **settings):
     with tempfile.TemporaryDirectory() as folder, Gateway(folder, **settings) as gateway:
         db, server = gateway.database(), psutil.Process(gateway.process.pid)
-        fill(gateway, db, options.eyes, options.messages)
-        print("| Page | First, ms | Median of 9, ms | Gateway's CPU, ms | kB |\n|---|--:|--:|--:|--:|")
+        fill(gateway, db, eyes, messages)
+        print(f"\n| On {database} | First, ms | Median of 9, ms | Gateway's CPU, ms | kB |")
+        print("|---|--:|--:|--:|--:|")
         for name, url in pages(db).items():
             times = []
             for run in range(10):
@@ -207,6 +203,16 @@ def main():
                 assert 'class="field greyscale"' in page.text, f"{name} drew no field"
             median = statistics.median(times[1:])
             print(f"| {name} | {times[0]:.0f} | {median:.0f} | {cpu:.0f} | {len(page.content) / 1000:.0f} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--eyes", type=int, default=100_000)
+    parser.add_argument("--messages", type=int, default=200_000)
+    options = parser.parse_args()
+    measure("SQLite", options.eyes, options.messages)
+    with Postgres() as postgres:
+        measure("PostgreSQL", options.eyes, options.messages, database_url=postgres.url())
 
 
 if __name__ == "__main__":

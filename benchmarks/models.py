@@ -1,7 +1,7 @@
 """The models' speed on one core, or on the GPU where there is one: python -m benchmarks.models
 
 "Models" is from packed histories in the host's memory to every prediction back there, both copies included.
-On a GPU, each prediction is also compared with the CPU's, before rounding.
+The process is set up as a worker's is. On a GPU, each prediction is also compared with the CPU's, unrounded.
 """
 
 import sys
@@ -17,6 +17,7 @@ from ml.models.encode import encode
 from ml.results import HORIZONS
 from ml.selection import select
 from ml.simulate import cohort, fields
+from workers.worker import tune_process
 
 TOLERANCE = 1e-6  # in each prediction's own unit: dB, dB a year, um or a probability
 
@@ -37,6 +38,7 @@ def difference(ours, theirs):
 def main():
     torch.set_num_threads(1)
     on_cpu = Bundle.load(device="cpu").predictor
+    tune_process()
     on_gpu = torch.cuda.is_available()
 
     def best(job, repeats=5):

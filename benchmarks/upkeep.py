@@ -1,6 +1,6 @@
 """What the access check, a backup, a move, an erasure and a sweep cost, on simulated messages.
 
-python -m benchmarks.upkeep [MESSAGES]. It needs PostgreSQL's programs.
+python -m benchmarks.upkeep [MESSAGES]. It runs on both databases, so it needs PostgreSQL's programs.
 """
 
 import asyncio
@@ -62,8 +62,8 @@ def fill(db, settings, count):
         connection.execute(messages.update().values(received=datetime(2020, 1, 1, tzinfo=UTC)))
 
 
-async def access(db, settings):
-    app, token = FastAPI(), tokens.create(db, "reader", [Scope.READ])
+async def access(db, settings, kind):
+    app, token = FastAPI(), tokens.create(db, f"reader on {kind}", [Scope.READ])
     app.state.gateway = Gateway(settings, db, None, lambda: None)
 
     @app.get("/open")
@@ -88,7 +88,7 @@ async def access(db, settings):
 
     for path, clients in ("/open", 1), ("/guarded", 1), ("/guarded", 16):
         await client(path, 10)
-        with timed(f"a request to {path}, {clients} at a time", REQUESTS):
+        with timed(f"{path} on {kind}, {clients} at a time", REQUESTS):
             await asyncio.gather(*(client(path, REQUESTS // clients) for _ in range(clients)))
 
 
@@ -97,13 +97,17 @@ def main(count):
     with tempfile.TemporaryDirectory() as name, Postgres() as postgres:
         folder = Path(name)
         db = Database.open(settings := Settings(data_dir=folder / "data"))
-        asyncio.run(access(db, settings))
+        asyncio.run(access(db, settings, "SQLite"))
         fill(db, settings, count)
         with timed("back up SQLite"):
             backup.back_up(db, file := folder / "backup")
         print(f"{count:,} messages, {file.stat().st_size / 1e6:,.0f} MB")
         with timed("restore to SQLite"):
             backup.restore(file, Database.open(Settings(data_dir=folder / "restored")), folder)
+        restored = Database.open(Settings(database_url=postgres.new_database()))
+        with timed("restore to PostgreSQL"):
+            backup.restore(file, restored, folder)
+        asyncio.run(access(restored, settings, "PostgreSQL"))
         moved = Database.open(Settings(database_url=postgres.new_database()))
         with timed("move to PostgreSQL"):
             backup.move(db, moved)

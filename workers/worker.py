@@ -28,6 +28,17 @@ class WorkerSettings(Section):
     worker_threads: PositiveInt = 1
 
 
+def tune_process() -> None:
+    """For a process that does little but assess. Call it once the models are loaded."""
+    # Torch's objects live for ever, and walking them would slow every collection.
+    gc.freeze()
+    gc.set_threshold(200_000)  # more than a batch makes, and all of that goes when the batch ends
+    # glibc then keeps twice this much between batches, and does not fault it in again (mallopt(3)).
+    torch.empty(31 * 2**20, dtype=torch.uint8)
+    # Each torch call lets go of the interpreter, and would wait 5 ms to get it back from another job.
+    sys.setswitchinterval(0.0002)
+
+
 class Worker:
     def __init__(self, settings: Settings) -> None:
         torch.set_num_threads(WorkerSettings().worker_threads)
@@ -52,13 +63,7 @@ class Worker:
         self._scoring = quality.refresh(self._db)
 
     def __enter__(self) -> Self:
-        # Torch's objects live for ever, and walking them would slow every collection.
-        gc.freeze()
-        gc.set_threshold(200_000)  # more than a batch makes, and all of that goes when the batch ends
-        # glibc then keeps twice this much between batches, and does not fault it in again (mallopt(3)).
-        torch.empty(31 * 2**20, dtype=torch.uint8)
-        # Each torch call lets go of the interpreter, and would wait 5 ms to get it back from another job.
-        sys.setswitchinterval(0.0002)
+        tune_process()
         for job in self._jobs:
             job.start()
         log.info("worker_started", worker=self._name, device=str(self._assessor.bundle.device))
