@@ -26,6 +26,7 @@ _RISK_COLUMNS = [(model, model.name.lower(), f"{model.name.lower()}_level") for 
 _CURRENT = sa.select(results).join(
     eyes, (eyes.c.id == results.c.eye_id) & (eyes.c.version == results.c.version)
 )
+_CURRENT_OF = _CURRENT.where(eyes.c.id.in_(sa.bindparam("ids", expanding=True)))
 
 
 def version_of(row: sa.Row[Any]) -> Version:
@@ -36,7 +37,7 @@ def version_of(row: sa.Row[Any]) -> Version:
 def current(db: Database, eye_ids: Collection[str]) -> dict[str, Version]:
     with db.read() as connection:
         return {
-            row.eye_id: version_of(row) for row in connection.execute(_CURRENT.where(eyes.c.id.in_(eye_ids)))
+            row.eye_id: version_of(row) for row in connection.execute(_CURRENT_OF, {"ids": list(eye_ids)})
         }
 
 
