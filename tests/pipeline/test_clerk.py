@@ -1,6 +1,8 @@
 """The gateway's commits are made by a child process, whose failure must cost nothing."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import psutil
 import pytest
@@ -37,6 +39,13 @@ def test_messages_that_a_killed_clerk_held_are_stored_once_and_answered(gateway)
     eventually(lambda: len(gateway.events("clerk_started")) == 2)
     assert accepted(gateway.send(*messages, *orus(new_patient(), fields(1))))
     assert totals(gateway.database()).messages == {"read": 13}
+
+
+def test_a_fhir_resource_passes_through_the_clerk_whole(gateway):
+    sent = json.loads((Path(__file__).parents[2] / "docs/examples/field.json").read_text()) | {"id": "one"}
+    assert gateway.http.put("/fhir/Observation/one", json=sent).is_success
+    assert gateway.http.get("/fhir/Observation/one").json()["component"] == sent["component"]
+    assert not gateway.events("clerk_exited")
 
 
 def test_the_clerk_shows_no_password_and_does_not_outlive_a_killed_gateway(gateway):
