@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from gateway.fhir.incoming.envelope import Request
+from gateway.fhir.incoming.envelope import Request, pack
 from gateway.fhir.incoming.folders import Siblings, parts
 from gateway.fhir.incoming.message import Message
 from gateway.messages import Reading
@@ -15,4 +15,4 @@ def read(path: Path, settings: Settings) -> Iterator[tuple[str, bytes, Reading]]
     siblings = Siblings(path, settings.max_message_bytes)
     for where, original in parts(path, settings.max_message_bytes):
         message = Message(settings, Request(), original, siblings)
-        yield where, message.body(), message.reading()
+        yield where, pack(message.first_line(), original), message.reading()

@@ -1,8 +1,9 @@
 """A stored FHIR message: a line of JSON with all that was looked up for it, then the bytes as sent."""
 
+from contextlib import suppress
 from datetime import datetime
 from enum import StrEnum
-from typing import Protocol
+from typing import Protocol, cast
 
 import msgspec
 from msgspec import Raw, Struct
@@ -72,9 +73,18 @@ class Header(Struct, omit_defaults=True):
         return self.writes.get(address) or Write(stated)
 
 
-def pack(header: Header, original: bytes) -> bytes:
+def first_line(header: Header) -> bytes:
     # In JSON a line break can only be white space.
-    return b"\n".join((msgspec.json.encode(header).replace(b"\n", b" "), original))
+    return msgspec.json.encode(header).replace(b"\n", b" ") + b"\n"
+
+
+def pack(line: bytes, original: bytes) -> bytes:
+    """A large upload is a bytearray, which becomes the message itself, so that it is never held twice."""
+    if isinstance(upload := cast(object, original), bytearray):
+        with suppress(BufferError):  # a fault's traceback still has a view of it
+            upload[:0] = line
+            return original
+    return line + original
 
 
 def unpack(body: bytes) -> tuple[Header, bytes]:

@@ -10,7 +10,7 @@ import msgspec
 from gateway.facts import UNDATED, Fact, Procedure, Report, Status
 from gateway.fhir.incoming import results, surgery
 from gateway.fhir.incoming.entries import TAKEN, Entry, entries_of
-from gateway.fhir.incoming.envelope import Header, Request, Route, Sources, Write, pack
+from gateway.fhir.incoming.envelope import Header, Request, Route, Sources, Write, first_line
 from gateway.fhir.incoming.exams import Exams
 from gateway.fhir.incoming.parsing import Fault, Resource
 from gateway.fhir.incoming.patients import Patients
@@ -29,12 +29,7 @@ _DELETED = b"deleted"
 
 class Message:
     def __init__(self, settings: Settings, request: Request, original: bytes, sources: Sources) -> None:
-        self.request, self._original, self._sources, self._zone = (
-            request,
-            original,
-            sources,
-            settings.timezone,
-        )
+        self.request, self._sources, self._zone = request, sources, settings.timezone
         self.references = References(sources)
         self._patients = Patients(settings, self.references)
         self._exams = Exams(self.references, self._patients, self._zone)
@@ -54,8 +49,8 @@ class Message:
             if entry.problem or self.refused:
                 self._mark_unread(entry)
 
-    def body(self) -> bytes:
-        return pack(Header(1, self.request, self.references.found, self.writes), self._original)
+    def first_line(self) -> bytes:
+        return first_line(Header(1, self.request, self.references.found, self.writes))
 
     def reading(self) -> Reading:
         entries = self.entries

@@ -11,7 +11,7 @@ import msgspec
 from gateway.facts import UNDATED, Merge
 from gateway.fhir.incoming import results
 from gateway.fhir.incoming.entries import Entry
-from gateway.fhir.incoming.envelope import GROUP_OF, Found, Request, Route, Write, unpack
+from gateway.fhir.incoming.envelope import GROUP_OF, Found, Request, Route, Write, pack, unpack
 from gateway.fhir.incoming.hospital import Hospital
 from gateway.fhir.incoming.lookups import Lookups
 from gateway.fhir.incoming.message import Message
@@ -71,7 +71,15 @@ class Receiver:
         lookups = Lookups(
             self._db, self._authorities, self.hospital, fetched, request.site, first_writes or {}
         )
-        message = Message(self._settings, request, original, lookups)
+        taken = self._read(Message(self._settings, request, original, lookups), lookups, origin, first_writes)
+        if taken.arrival:
+            taken.arrival.body = pack(taken.arrival.body, original)
+        return taken
+
+    def _read(
+        self, message: Message, lookups: Lookups, origin: str, first_writes: dict[str, Write] | None
+    ) -> Taken:
+        """The arrival's body is only its first line, until the message has let go of the original."""
         reading = message.reading()
         addresses = _addresses(message.entries)
         kept: list[Kept] = []
@@ -80,13 +88,13 @@ class Receiver:
             outcome, rows = _settle(entry, message, lookups, addresses)
             outcomes.append(outcome)
             kept += rows
-        if request.route is Route.SERVER and not first_writes:
+        if message.request.route is Route.SERVER and not first_writes:
             if self._about_strangers(message):
                 return Taken(None, message.bundle, outcomes)
             if reading.state is State.SKIPPED:
                 return Taken(None, message.bundle, outcomes, tuple(kept))
         awaits = tuple(lookups.missed) if reading.problems else ()
-        arrival = Arrival(Format.FHIR, message.body(), reading, origin, kept=tuple(kept), awaits=awaits)
+        arrival = Arrival(Format.FHIR, message.first_line(), reading, origin, kept=tuple(kept), awaits=awaits)
         return Taken(arrival, message.bundle, outcomes, unreachable=lookups.unreachable)
 
     def store(self, batch: Sequence[Taken], backlog: bool = False) -> int:

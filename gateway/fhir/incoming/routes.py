@@ -1,12 +1,12 @@
 """Writes at /fhir, the rest-hook at /fhir/hook, and reading back what was written."""
 
 import asyncio
-import io
 import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
+from typing import cast
 
 from starlette.concurrency import run_in_threadpool
 from starlette.convertors import StringConvertor, register_url_convertor
@@ -104,21 +104,21 @@ class _Inlet:
         too_long = FhirError(413, "too-long", f"A message may have {limit:,} bytes.", {"Connection": "close"})
         if int(headers.get("content-length", 0)) > limit:
             raise too_long
-        body, waited = io.BytesIO(), False
+        body, waited = bytearray(), False
         try:
             async with asyncio.timeout(_UPLOAD_SECONDS):
                 async for chunk in request.stream():
-                    if body.tell() + len(chunk) > limit:
+                    if len(body) + len(chunk) > limit:
                         raise too_long
-                    body.write(chunk)
-                    if body.tell() > _SMALL_BYTES and not waited:
+                    body += chunk
+                    if len(body) > _SMALL_BYTES and not waited:
                         waited = True
                         await turn.enter_async_context(self._large)
         except (TimeoutError, ClientDisconnect):
             raise FhirError(
                 408, "timeout", f"The body must arrive within {_UPLOAD_SECONDS} seconds."
             ) from None
-        return body.getvalue()
+        return cast(bytes, body) if waited else bytes(body)
 
 
 def _path(request: Request) -> str:

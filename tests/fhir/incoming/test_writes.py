@@ -335,6 +335,16 @@ def test_a_pdf_of_20_mb_is_taken_and_a_larger_body_is_not(site):
     assert site.post(field(), **{"Content-Type": "application/fhir+xml"}).status_code == 415
 
 
+@pytest.mark.parametrize(("member", "status"), [("#a", 201), ("Observation/missing", 422)])
+def test_a_large_body_is_stored_once_and_as_sent_even_if_it_is_held(either_site, member, status):
+    pdf = [{"contentType": "application/pdf", "data": "A" * 2_000_000}]
+    sent = report(member, contained=[piece("md", -4, id="a")], presentedForm=pdf)
+    assert either_site.post(sent).status_code == status
+    either_site.post(sent)
+    (stored,) = messages.bodies(either_site.db, [one.id for one in either_site.messages()]).values()
+    assert unpack(stored)[1] == json.dumps(sent).encode()
+
+
 def test_writing_needs_the_send_scope(site):
     reader = {"Authorization": f"Bearer {tokens.create(site.db, 'reader', [tokens.Scope.READ])}"}
     assert [site.post(field(), path, **reader).status_code for path in ("/Observation", "", "/hook")] == [
