@@ -40,7 +40,8 @@ from tests.support.hapi import Hapi
 from workers.deliver import LARGEST_BATCH, Deliverer
 
 FIELDS_A_ROUND = 2000  # about 400 eyes
-ROUNDS, WARMING_ROUNDS = 11, 3
+# HAPI's rate climbs for about eight rounds, and then still varies by a quarter from one to the next.
+ROUNDS, WARMING_ROUNDS = 20, 8
 WRITERS, CLIENTS = 4, 16
 SECONDS = 3
 BEARER = f"Authorization: Bearer {TOKEN}\r\n"
@@ -81,7 +82,7 @@ def _in_batches(items):
 
 
 def write_back(gateway, url):
-    """Eyes a second in the median round, and the results that were written."""
+    """Eyes a second over the warmed rounds, and the results that were written."""
     db, authorities = gateway.database(), Authorities(Settings())
     with mock.patch.dict(os.environ, ISOPTER_FHIR_URL=url, ISOPTER_FHIR_CONNECTIONS=str(WRITERS)):
         (route,) = Deliverer(db, Settings()).routes
@@ -112,8 +113,8 @@ def write_back(gateway, url):
         for client in sorted(rates, reverse=number % 2 == 0):
             seconds = _post(url, bodies) if client == "HAPI" else _deliver(route, len(fresh))
             rates[client].append(len(fresh) / seconds)
-    medians = {client: round(statistics.median(each[WARMING_ROUNDS:]), 1) for client, each in rates.items()}
-    return medians, list(written.values())
+    means = {who: round(statistics.harmonic_mean(each[WARMING_ROUNDS:]), 1) for who, each in rates.items()}
+    return means, list(written.values())
 
 
 def _deliver(route, eyes):
