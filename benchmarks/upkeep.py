@@ -59,7 +59,10 @@ def fill(db, settings, count):
         record.commit(db, group)
     with db.write() as connection:
         connection.execute(patients.update().values(assessed=patients.c.revision))
-        connection.execute(messages.update().values(received=datetime(2020, 1, 1, tzinfo=UTC)))
+        # In slices, since SQLite keeps a statement's undo log in memory, which would count as the peak.
+        for start in range(0, count + 1, 1000):
+            aged = messages.update().values(received=datetime(2020, 1, 1, tzinfo=UTC))
+            connection.execute(aged.where(messages.c.id.between(start, start + 999)))
 
 
 async def access(db, settings, kind):
