@@ -16,11 +16,11 @@ import psutil
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from gateway import quality
-from gateway.facts import Report
-from gateway.hl7.writer import oru
-from gateway.identity import PatientId, Person
-from gateway.messages import Arrival, Format, Reading
+from gateway.formats.hl7.exam_oru import oru
+from gateway.monitoring import quality
+from gateway.record.facts import ExamReport
+from gateway.record.identity import PatientId, Person
+from gateway.record.messages import Arrival, Format, Reading
 from gateway.store import charts, record, schema, worklist
 from gateway.store.worklist import Order, Query, View
 from gateway.web.console.worklist import PAGE
@@ -63,7 +63,7 @@ def arrivals(who, histories):
     details = person(who, histories[0].birth_date)
     for exam in (exam for history in histories for exam in history.exams):
         key = f"{who.number}-{exam.id}"
-        facts = [Report(patient=who, person=details, key=key, exam=exam)]
+        facts = [ExamReport(patient=who, person=details, key=key, exam=exam)]
         yield Arrival(
             Format.HL7, oru(exam, who, details, order=key), Reading("PERIMETER", key, "ORU^R01", facts)
         )

@@ -26,11 +26,12 @@ import structlog
 import uvloop
 
 from benchmarks import load, pipeline
-from gateway.facts import Status
-from gateway.fhir import parcel, resources
-from gateway.fhir.observation import observation
-from gateway.fhir.terms import FHIR_JSON
-from gateway.identity import Authorities, PatientId, Person
+from gateway.delivery import write_plan
+from gateway.formats.fhir import resources
+from gateway.formats.fhir.observation import observation
+from gateway.formats.fhir.terms import FHIR_JSON
+from gateway.record.facts import Status
+from gateway.record.identity import Authorities, PatientId, Person
 from gateway.settings import Settings
 from gateway.store import outbox, search
 from ml.results import Model
@@ -103,8 +104,8 @@ def write_back(gateway, url):
 
         def packed(version):
             subject = resources.subject(version.result.patient, authorities)
-            return parcel.pack(
-                version, subject, parcel.Remote(url), frozenset(Model), False, None
+            return write_plan.plan_writes(
+                version, subject, write_plan.Remote(url), frozenset(Model), False, None
             ).writes.values()
 
         bodies = [_twin(_transaction(itertools.chain(*map(packed, batch)))) for batch in _in_batches(fresh)]

@@ -18,8 +18,8 @@ from collections.abc import Iterator
 from datetime import date, timedelta
 from pathlib import Path
 
-from gateway.hl7.writer import oru
-from gateway.identity import PatientId, Person
+from gateway.formats.hl7.exam_oru import oru
+from gateway.record.identity import PatientId, Person
 from ml.clinical.exams import Exam, Eye
 from ml.clinical.grids import Pattern
 from tests.support.gateway import ISOPTER, Gateway, environment

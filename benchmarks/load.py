@@ -10,8 +10,8 @@ from functools import cache
 import msgspec
 import uvloop
 
-from gateway.hl7.writer import oru
-from gateway.identity import PatientId, Person
+from gateway.formats.hl7.exam_oru import oru
+from gateway.record.identity import PatientId, Person
 from ml.clinical.exams import Exam
 from ml.clinical.grids import Pattern
 from ml.simulate import clinic

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ml.assess import EYES_AT_ONCE, assess
-from ml.models.bundle import Bundle, best_device
+from ml.models.bundle import ModelBundle, best_device
 from ml.models.encode import encode
 from ml.results import HORIZONS
 from ml.selection import select
@@ -37,7 +37,7 @@ def difference(ours, theirs):
 
 def main():
     torch.set_num_threads(1)
-    on_cpu = Bundle.load(device="cpu").predictor
+    on_cpu = ModelBundle.load(device="cpu").predictor
     tune_process()
     on_gpu = torch.cuda.is_available()
 
@@ -53,8 +53,8 @@ def main():
         for batch in batches:
             bundle.predictor.predict(batch, HORIZONS)
 
-    bundle, size = Bundle.load(), EYES_AT_ONCE[best_device()]
-    print(f"device {bundle.device}; a bundle loads in {best(Bundle.load) * 1000:.0f} ms")
+    bundle, size = ModelBundle.load(), EYES_AT_ONCE[best_device()]
+    print(f"device {bundle.device}; a bundle loads in {best(ModelBundle.load) * 1000:.0f} ms")
     print("tests an eye | models, eyes/s | all of assess(), eyes/s | one eye alone, ms")
     for tests, count in (1, 1024), (5, 1024), (12, 1024), (200, 128):
         histories = eyes(count * (16 if on_gpu else 1), tests)

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import load
-from gateway.hl7.client import Client
+from gateway.delivery.mllp_client import Client
 from gateway.store.status import totals
 from tests.support.gateway import Gateway
 from tests.support.orus import fields, new_patient, orus, risk
@@ -101,7 +101,7 @@ def memory(gateway: Gateway) -> dict[str, int]:
     worker = int(gateway.status()["workers"][0]["name"].rpartition(":")[2])
     processes = {
         "listener": gateway.process.pid,
-        "clerk": gateway.child("gateway.clerk").pid,
+        "clerk": gateway.child("gateway.ingest.commit_process").pid,
         "worker": worker,
     }
     return {f"{name} MB": megabytes(pid) for name, pid in processes.items()}

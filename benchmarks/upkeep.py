@@ -17,14 +17,14 @@ from typing import Annotated
 from fastapi import Depends, FastAPI
 from msgspec.structs import replace
 
-from gateway.identity import Authorities, PatientId
-from gateway.messages import Arrival, Format
-from gateway.readers import Readers
+from gateway.formats.registry import Readers
+from gateway.record.identity import Authorities, PatientId
+from gateway.record.messages import Arrival, Format
 from gateway.settings import Settings
 from gateway.store import backup, erasure, record, retention, tokens
 from gateway.store.database import Database
 from gateway.store.schema import messages, patients
-from gateway.web.access import Caller, Scope, require
+from gateway.web.auth.access import Caller, Scope, require
 from gateway.web.context import Gateway
 from tests.support.orus import fields, orus
 from tests.support.servers import Postgres

@@ -2,8 +2,8 @@
 
 from datetime import date
 
-from gateway.hl7.writer import oru
-from gateway.identity import PatientId, Person
+from gateway.formats.hl7.exam_oru import oru
+from gateway.record.identity import PatientId, Person
 from ml.clinical.exams import Kind
 from ml.simulate import clinic
 

@@ -9,23 +9,24 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from gateway import replay
-from gateway.delivery import DeliverySettings, Unavailable
-from gateway.destinations import OruSettings
-from gateway.fhir.client import Client, Refused, ServerSettings
-from gateway.fhir.incoming.hospital import FollowSettings
-from gateway.fhir.writeback import WriteBackSettings
-from gateway.messages import Format
-from gateway.readers import Readers
-from gateway.results import Destination
-from gateway.security import Security, expiry, is_loopback
+from gateway.delivery.destinations import OruSettings
+from gateway.delivery.fhir_writeback import WriteBackSettings
+from gateway.delivery.sender import DeliverySettings
+from gateway.fhir_client.client import Client, Refused, ServerSettings
+from gateway.fhir_client.hospital import FollowSettings
+from gateway.formats.registry import Readers
+from gateway.ingest import replay
+from gateway.record.messages import Format
+from gateway.record.results import Destination
+from gateway.runtime.broker import celery_app
+from gateway.runtime.outbound import Unavailable
+from gateway.runtime.security import Security, expiry, is_loopback
 from gateway.settings import Section, Settings
 from gateway.store import health, notes, status, tokens
 from gateway.store.database import Database, StoreUnavailable
 from gateway.store.retention import Retention
-from gateway.wake import celery_app
-from gateway.web.issuers import IssuerSettings
-from gateway.web.signatures import Issuers
+from gateway.web.auth.issuers import IssuerSettings
+from gateway.web.auth.signatures import Issuers
 from ml.errors import IsopterError
 
 _RENEW_DAYS = 30

@@ -12,20 +12,22 @@ from dataclasses import dataclass
 import structlog
 import uvicorn
 
-from gateway import destinations, metrics, replay
-from gateway.clerk import Clerk
-from gateway.hl7 import listener as mllp
-from gateway.hl7.reader import Reader
-from gateway.intake import Intake
-from gateway.messages import Arrival, Receipt, State
-from gateway.security import Security
+from gateway.delivery import destinations
+from gateway.formats.hl7.reader import Reader
+from gateway.ingest import replay
+from gateway.ingest.commit_process import CommitProcess
+from gateway.ingest.intake import Intake
+from gateway.listeners import mllp
+from gateway.monitoring import metrics
+from gateway.record.messages import Arrival, Receipt, State
+from gateway.runtime.security import Security
 from gateway.settings import Settings
 from gateway.store import tokens
 from gateway.store.database import Database
 from gateway.store.retention import Retention
 from gateway.web.app import create_app
+from gateway.web.auth.issuers import IssuerSettings
 from gateway.web.context import Gateway
-from gateway.web.issuers import IssuerSettings
 from ml.errors import IsopterError
 
 log = structlog.get_logger()
@@ -58,7 +60,7 @@ async def running(settings: Settings, db: Database, wake: Callable[[], None]) ->
     tokens.ensure_admin(db, settings)
     tls, admits = security.context(), security.admits
     async with contextlib.AsyncExitStack() as stack:
-        clerk = await stack.enter_async_context(Clerk(db))
+        clerk = await stack.enter_async_context(CommitProcess(db))
         intake = await stack.enter_async_context(Intake(db, committed, clerk))
         with _binding("MLLP", settings.mllp_port):
             mllp_port = await stack.enter_async_context(
@@ -67,8 +69,8 @@ async def running(settings: Settings, db: Database, wake: Callable[[], None]) ->
         dicom_port = None
         if settings.dicom_port is not None:
             # pydicom takes a quarter of a second to load, and most gateways never need it.
-            from gateway.dicom import listener as dicom
-            from gateway.dicom.reader import Reader as DicomReader
+            from gateway.formats.dicom.reader import Reader as DicomReader
+            from gateway.listeners import cstore as dicom
 
             with _binding("DICOM", settings.dicom_port):
                 dicom_port = await stack.enter_async_context(

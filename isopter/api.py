@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from gateway.chart import Chart
-from gateway.files import Files, UnreadInput
+from gateway.formats.tables.files import Spelling
+from gateway.formats.tables.records import Frame
+from gateway.ingest.files import Files, UnreadInput
+from gateway.record.chart import Chart
 from gateway.settings import Settings
-from gateway.tables.files import Spelling
-from gateway.tables.records import Frame
 from ml.errors import IsopterError
 from ml.results import HORIZONS, Assessment
 
 if TYPE_CHECKING:
-    from ml.models.bundle import Bundle
+    from ml.models.bundle import ModelBundle
 
 __all__ = ["EyeAssessment", "IsopterError", "UnreadInput", "assess"]
 
@@ -108,9 +108,9 @@ def assess_charts(
     if not charts:
         return
     from ml import assess as models
-    from ml.models.bundle import Bundle
+    from ml.models.bundle import ModelBundle
 
-    loaded = _shipped() if bundle is None else Bundle.load(Path(bundle))
+    loaded = _shipped() if bundle is None else ModelBundle.load(Path(bundle))
     for start in range(0, len(charts), _PATIENTS_AT_ONCE):
         batch = [(chart, chart.histories()) for chart in charts[start : start + _PATIENTS_AT_ONCE]]
         found = iter(models.assess([history for _, eyes in batch for history in eyes], loaded, horizons))
@@ -120,7 +120,7 @@ def assess_charts(
 
 
 @cache
-def _shipped() -> "Bundle":
-    from ml.models.bundle import Bundle
+def _shipped() -> "ModelBundle":
+    from ml.models.bundle import ModelBundle
 
-    return Bundle.load()
+    return ModelBundle.load()

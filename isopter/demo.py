@@ -11,13 +11,13 @@ from rich.progress import Progress
 from rich.table import Table
 
 from gateway import demo
-from gateway.hl7.client import Client
+from gateway.delivery.mllp_client import Client
 from gateway.server import Ports
 from gateway.settings import Settings
 from gateway.store import results, tokens
 from gateway.store.database import Database
 from gateway.store.status import status
-from gateway.web.access import one_time_code
+from gateway.web.auth.access import one_time_code
 from gateway.web.console import wording
 from isopter import service
 from ml.errors import IsopterError

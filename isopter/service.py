@@ -6,7 +6,7 @@ import signal
 from collections.abc import AsyncIterator, Callable
 
 from gateway import server
-from gateway.security import Security
+from gateway.runtime.security import Security
 from gateway.settings import Settings
 from gateway.store.database import Database
 from workers.embedded import Supervisor
@@ -17,7 +17,7 @@ async def running(settings: Settings, db: Database, own_worker: bool = True) -> 
     async with contextlib.AsyncExitStack() as stack:
         wake: Callable[[], None]
         if settings.broker_url:
-            from gateway.wake import JobName, Waker, celery_app
+            from gateway.runtime.broker import JobName, Waker, celery_app
 
             wake = Waker(celery_app(settings.broker_url.get_secret_value()), JobName.ASSESS)
         elif own_worker:

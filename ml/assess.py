@@ -6,14 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ml import signs, wording
 from ml.clinical.exams import SECTORS, History
 from ml.clinical.grids import BLIND_SPOT, Pattern
 from ml.clinical.surface import Floats
 from ml.errors import IsopterError
-from ml.estimates import Estimates
-from ml.flags import CENTRAL_FLAG, flags
-from ml.models.bundle import Bundle
+from ml.models.bundle import ModelBundle
 from ml.models.encode import encode
 from ml.models.predictor import (
     MAX_HORIZON_YEARS,
@@ -35,7 +32,10 @@ from ml.results import (
     Risk,
 )
 from ml.selection import FIELDS_TO_FOLLOW_10_2, Selection, one_kind_of_md, select
-from ml.signs import Signs
+from ml.verdict import signs, wording
+from ml.verdict.estimates import Estimates
+from ml.verdict.flags import CENTRAL_FLAG, flags
+from ml.verdict.signs import Signs
 
 # Enough to spread the fixed cost of a pass. More gains a CPU nothing, and takes memory.
 EYES_AT_ONCE = {"cpu": 256, "cuda": 8192}
@@ -101,7 +101,7 @@ def _rows(found: Predictions) -> list[_Row]:
     return list(map(_Row._make, zip(*columns, strict=True)))
 
 
-def _ten_two_rates(selections: list[Selection], bundle: Bundle) -> dict[int, Interval]:
+def _ten_two_rates(selections: list[Selection], bundle: ModelBundle) -> dict[int, Interval]:
     """The rate of the measured 10-2s, for the eyes whose main trend follows wider fields."""
     series = {}
     for eye, chosen in enumerate(selections):
@@ -114,7 +114,7 @@ def _ten_two_rates(selections: list[Selection], bundle: Bundle) -> dict[int, Int
     return {eye: Interval(*rate) for eye, rate in zip(series, rates, strict=True)}
 
 
-def _central_field(chosen: Selection, row: _Row, probability: float, bundle: Bundle) -> CentralField:
+def _central_field(chosen: Selection, row: _Row, probability: float, bundle: ModelBundle) -> CentralField:
     preliminary, measured = not bundle.manifest.provenance.central_validated, chosen.has_recent_ten_two
     thin_macula = bool(chosen.others) and any(
         exam.values.get("gcipl_min", exam.values.get("gcipl_mean", np.inf)) < _THIN_GCIPL_UM
@@ -137,7 +137,7 @@ def _assessment(
     found: Estimates,
     seen: Signs,
     central: bool,
-    bundle: Bundle,
+    bundle: ModelBundle,
     horizons: Sequence[float],
 ) -> Assessment:
     fields, raised = chosen.fields, flags(chosen, found, seen)
@@ -205,7 +205,7 @@ def _assessment(
 
 
 def _assess_batch(
-    histories: Sequence[History], bundle: Bundle, horizons: Sequence[float]
+    histories: Sequence[History], bundle: ModelBundle, horizons: Sequence[float]
 ) -> list[Assessment]:
     selections = [select(history) for history in histories]
     batch = encode(selections)
@@ -222,7 +222,7 @@ def _assess_batch(
 
 
 def assess(
-    histories: Sequence[History], bundle: Bundle, horizons: Sequence[float] = HORIZONS
+    histories: Sequence[History], bundle: ModelBundle, horizons: Sequence[float] = HORIZONS
 ) -> list[Assessment]:
     """One assessment for each history, in order. None depends on the others."""
     if not all(0 <= years <= MAX_HORIZON_YEARS for years in horizons):

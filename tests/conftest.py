@@ -3,7 +3,7 @@ import contextlib
 import pytest
 from hypothesis import HealthCheck, settings
 
-from gateway import logs
+from gateway.runtime import logs
 from gateway.settings import Settings
 from gateway.store.database import Database
 from tests.support.gateway import Gateway

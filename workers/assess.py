@@ -6,15 +6,15 @@ from itertools import islice
 
 import structlog
 
-from gateway.chart import Chart
-from gateway.results import Destination, Result, eye_id, since_review, task_state
-from gateway.store import bundles, charts, results
+from gateway.record.chart import Chart
+from gateway.record.results import Destination, Result, eye_id, since_review, task_state
+from gateway.store import charts, model_bundles, results
 from gateway.store.database import Database, StoreUnavailable
 from gateway.store.queue import PATIENTS, Lease
 from ml.assess import assess
 from ml.clinical.exams import Eye
 from ml.errors import IsopterError
-from ml.models.bundle import Bundle
+from ml.models.bundle import ModelBundle
 from ml.results import Assessment
 
 log = structlog.get_logger()
@@ -26,7 +26,7 @@ BATCH = 256
 class Assessor:
     def __init__(self, db: Database, destinations: Sequence[Destination] = ()) -> None:
         self._db, self._destinations = db, destinations
-        self.bundle = Bundle.load()
+        self.bundle = ModelBundle.load()
         self._interrupted: Lease | None = None
         self._wanted: str | None = None
         self.follow_active_bundle()
@@ -66,13 +66,13 @@ class Assessor:
         )
 
     def follow_active_bundle(self) -> None:
-        wanted = bundles.active(self._db)
+        wanted = model_bundles.active(self._db)
         if wanted == self._wanted:
             return
-        files = None if wanted is None else bundles.content(self._db, wanted)
+        files = None if wanted is None else model_bundles.content(self._db, wanted)
         self._wanted = wanted
         try:
-            self.bundle = Bundle.load() if files is None else Bundle.from_files(files)
+            self.bundle = ModelBundle.load() if files is None else ModelBundle.from_files(files)
             log.info("bundle_loaded", bundle=self.bundle.version)
         except IsopterError as refusal:
             log.error("bundle_refused", bundle=wanted, serving=self.bundle.version, cause=str(refusal))

@@ -7,8 +7,8 @@ import warnings
 from celery import signals
 from celery.exceptions import SecurityWarning
 
+from gateway.runtime.broker import JobName, Waker, celery_app
 from gateway.settings import Settings
-from gateway.wake import JobName, Waker, celery_app
 from ml.errors import IsopterError
 
 

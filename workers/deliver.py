@@ -7,12 +7,14 @@ from datetime import UTC, datetime
 
 import structlog
 
-from gateway import destinations
-from gateway.delivery import Delivered, Due, Failed, Outcome, Remedy, Sender, Unavailable
-from gateway.identity import stable_id
+from gateway.delivery import destinations
+from gateway.delivery.sender import Due, Sender
+from gateway.record.identity import stable_id
+from gateway.runtime.outbound import Unavailable
 from gateway.settings import Settings
 from gateway.store import notes, outbox
 from gateway.store.database import Database, StoreUnavailable
+from gateway.store.outbox import Attempt, Delivered, Failed, Remedy
 from gateway.store.queue import LEASE_SECONDS, Lease
 
 log = structlog.get_logger()
@@ -78,10 +80,10 @@ class Route:
         self._batch = max(self._batch // 2, 1) if slow else min(self._batch * 2, LARGEST_BATCH)
         return len(outcomes)
 
-    def _send(self, lease: Lease) -> tuple[dict[str, Outcome], Unavailable | None]:
+    def _send(self, lease: Lease) -> tuple[dict[str, Attempt], Unavailable | None]:
         # Sorted, so that a patient's two eyes mostly share a request.
         due = [Due(key, row.remote, row.revision - row.delivered) for key, row in sorted(lease.rows.items())]
-        outcomes: dict[str, Outcome] = {}
+        outcomes: dict[str, Attempt] = {}
 
         def send(batch: Sequence[Due]) -> Unavailable | None:
             try:
@@ -105,7 +107,7 @@ class Route:
         troubles = [trouble for trouble in self._threads.map(send, batches) if trouble]
         return outcomes, max(troubles, key=lambda trouble: trouble.retry_after or 0, default=None)
 
-    def _judged(self, eye_id: str, outcome: Outcome) -> Outcome:
+    def _judged(self, eye_id: str, outcome: Attempt) -> Attempt:
         """A doubtful failure counts against an eye only if others got through since it last failed."""
         before = self._doubts.pop(eye_id, self._successes)
         if not (isinstance(outcome, Failed) and outcome.remedy is Remedy.WAIT):
@@ -137,7 +139,7 @@ class Route:
         notes.put(self._db, self._target_note, {"target": self._target, "checked": began})
         self._caught_up = time.monotonic()
 
-    def _report(self, lease: Lease, outcomes: dict[str, Outcome]) -> None:
+    def _report(self, lease: Lease, outcomes: dict[str, Attempt]) -> None:
         for event, kind in ("delivered", Delivered), ("delivery_failed", Failed):
             rows = [lease.rows[eye_id] for eye_id, outcome in outcomes.items() if isinstance(outcome, kind)]
             if rows:

@@ -10,10 +10,10 @@ import torch
 
 from gateway.doctor import Check, Finding, Level, connect
 from gateway.settings import Section, Settings
-from gateway.store import bundles, health
+from gateway.store import health, model_bundles
 from gateway.store.database import StoreUnavailable
 from ml.errors import IsopterError
-from ml.models.bundle import Bundle
+from ml.models.bundle import ModelBundle
 from workers.worker import WorkerSettings
 
 # Read by `isopter move` and by Docker Compose.
@@ -75,9 +75,9 @@ def _bundle(settings: Settings) -> Iterator[Finding]:
     if db := connect(settings):
         # The database's own check reports an outage.
         with contextlib.closing(db), contextlib.suppress(StoreUnavailable):
-            if not health.inspect(db).behind and (active := bundles.active(db)):
-                files = bundles.content(db, active)
-    bundle = Bundle.load(device="cpu") if files is None else Bundle.from_files(files, "cpu")
+            if not health.inspect(db).behind and (active := model_bundles.active(db)):
+                files = model_bundles.content(db, active)
+    bundle = ModelBundle.load(device="cpu") if files is None else ModelBundle.from_files(files, "cpu")
     yield Finding(
         Level.OK, f"The {'shipped' if files is None else 'active'} bundle, {bundle.version}, loads."
     )

@@ -13,7 +13,7 @@ from typing import Self
 
 import structlog
 
-from gateway import logs
+from gateway.runtime import logs
 from gateway.settings import Settings
 from ml.errors import IsopterError
 

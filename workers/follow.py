@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 
 import structlog
 
-from gateway.fhir.client import Unavailable
-from gateway.fhir.incoming.following import Following, unless_refused
-from gateway.fhir.incoming.hospital import FOLLOWED, NUDGE, FollowSettings, Hospital
-from gateway.fhir.incoming.receiver import Receiver
-from gateway.identity import Authorities
+from gateway.fhir_client.hospital import FOLLOWED, NUDGE, FollowSettings, Hospital
+from gateway.ingest.fhir_receiver import Receiver
+from gateway.listeners.fhir_polling import Poller, unless_refused
+from gateway.record.identity import Authorities
+from gateway.runtime.outbound import Unavailable
 from gateway.settings import Settings
 from gateway.store import notes, resources
 from gateway.store.database import Database
@@ -79,7 +79,7 @@ class Follower:
         """A page at a time, and None whenever nothing is due."""
         day = self._options.fhir_follow_since
         since = datetime(day.year, day.month, day.day, tzinfo=UTC) if day else datetime.now(UTC)
-        following = Following(self._db, self._receiver, hospital, since)
+        following = Poller(self._db, self._receiver, hospital, since)
         following.start()
         while True:
             if time.monotonic() >= self._subscribe_at:

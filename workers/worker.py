@@ -11,7 +11,7 @@ import structlog
 import torch
 from pydantic import PositiveInt
 
-from gateway import quality
+from gateway.monitoring import quality
 from gateway.settings import Section, Settings
 from gateway.store import retention, status
 from gateway.store.database import Database, StoreUnavailable

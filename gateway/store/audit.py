@@ -13,7 +13,7 @@ from operator import call
 import sqlalchemy as sa
 from msgspec import Struct
 
-from gateway.identity import PatientId
+from gateway.record.identity import PatientId
 from gateway.store import bulk, messages
 from gateway.store.database import Database, StoreUnavailable
 from gateway.store.schema import audit, patients

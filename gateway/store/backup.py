@@ -11,7 +11,7 @@ from typing import Any, cast
 import sqlalchemy as sa
 from pydantic import SecretStr
 
-from gateway.batches import batches
+from gateway.runtime.batches import batches
 from gateway.settings import Settings
 from gateway.store import migrations
 from gateway.store.database import Database, StoreUnavailable

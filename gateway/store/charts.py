@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 import msgspec
 import sqlalchemy as sa
 
-from gateway.chart import Chart, fold
-from gateway.facts import Fact, Merge
+from gateway.record.chart import Chart, fold
+from gateway.record.facts import Fact, Merge
 from gateway.store.database import Database
-from gateway.store.filing import CORRECTION, decode_fact
+from gateway.store.message_rows import CORRECTION, decode_fact
 from gateway.store.schema import facts, patients
 from ml.clinical.exams import History
 

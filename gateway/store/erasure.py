@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterable
 import sqlalchemy as sa
 from msgspec import Struct
 
-from gateway.facts import Merge, Report, Status, Unmerge
-from gateway.identity import Authorities, PatientId
-from gateway.mentions import Mentions
-from gateway.messages import Format, State
-from gateway.store import audit, charts, filing, record
+from gateway.formats.patient_search import PatientSearch
+from gateway.record.corrections import moves
+from gateway.record.facts import ExamReport, Merge, Status, Unmerge
+from gateway.record.identity import Authorities, PatientId
+from gateway.record.messages import Format, State
+from gateway.store import audit, charts, message_rows, record
 from gateway.store.database import Database
 from gateway.store.schema import (
     eyes,
@@ -22,7 +23,6 @@ from gateway.store.schema import (
     patients,
     results,
 )
-from gateway.versions import moves
 from ml.errors import IsopterError
 
 _kept = fhir_resources.c
@@ -128,35 +128,35 @@ def _filed_elsewhere(connection: sa.Connection, ids: Collection[str]) -> dict[in
     to that patient once the correction was erased.
     """
     own = [
-        filing.decode_fact(f)
+        message_rows.decode_fact(f)
         for f in connection.scalars(sa.select(facts.c.fact).where(facts.c.patient_id.in_(ids)))
     ]
     links = [fact for fact in own if isinstance(fact, Merge | Unmerge)]
-    corrections = [fact for fact in own if isinstance(fact, Report) and fact.status is Status.CORRECTED]
+    corrections = [fact for fact in own if isinstance(fact, ExamReport) and fact.status is Status.CORRECTED]
     near = sa.or_(
         facts.c.patient_id.in_({p.id for link in links for p in (link.patient, link.into)}),
-        facts.c.key.in_({filing.text(correction.key) for correction in corrections}),
+        facts.c.key.in_({message_rows.text(correction.key) for correction in corrections}),
     )
     found = {}
     for row in connection.execute(sa.select(facts).where(near, facts.c.patient_id.not_in(ids))):
-        fact = filing.decode_fact(row.fact)
+        fact = message_rows.decode_fact(row.fact)
         if fact in links or (
-            isinstance(fact, Report) and any(c.key == fact.key and moves(c, fact) for c in corrections)
+            isinstance(fact, ExamReport) and any(c.key == fact.key and moves(c, fact) for c in corrections)
         ):
             found[row.id] = row.patient_id
     return found
 
 
-def _mentions(connection: sa.Connection, names: Authorities, everyone: list[PatientId]) -> Mentions:
+def _mentions(connection: sa.Connection, names: Authorities, everyone: list[PatientId]) -> PatientSearch:
     theirs = _kept.patient_id.in_([one.id for one in everyone])
     references = connection.scalars(
         sa.select(_kept.reference).where(theirs, _kept.reference.contains("Patient/"))
     )
     authorities = connection.scalars(sa.select(patients.c.authority).distinct())
-    return Mentions(everyone, set(references), set(authorities), names)
+    return PatientSearch(everyone, set(references), set(authorities), names)
 
 
-def _naming(db: Database, connection: sa.Connection, mentions: Mentions) -> tuple[set[int], set[str]]:
+def _naming(db: Database, connection: sa.Connection, mentions: PatientSearch) -> tuple[set[int], set[str]]:
     """The messages, and the FHIR resources filed under no one, that name them."""
     # Where a reader found the number, it has already told these patients from their namesakes.
     namesakes = sa.select(patients.c.id).where(

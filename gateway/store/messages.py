@@ -7,10 +7,10 @@ from datetime import datetime
 import sqlalchemy as sa
 from msgspec import Struct
 
-from gateway.facts import Fact
-from gateway.messages import Format, State
+from gateway.record.facts import Fact
+from gateway.record.messages import Format, State
 from gateway.store.database import Database
-from gateway.store.filing import decode_fact
+from gateway.store.message_rows import decode_fact
 from gateway.store.schema import facts, messages, patients
 from gateway.store.status import HELD
 

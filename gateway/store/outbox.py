@@ -3,14 +3,14 @@
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
+from enum import Enum, auto
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from gateway.delivery import Delivered, Failed, Outcome, Remedy
-from gateway.results import Destination
-from gateway.store import filing, queue
+from gateway.record.results import Destination
+from gateway.store import message_rows, queue
 from gateway.store.database import Database
 from gateway.store.queue import PARKED, Lease, Queue
 from gateway.store.schema import eyes, outbox
@@ -19,13 +19,32 @@ from gateway.store.schema import eyes, outbox
 _BATCH = 1000
 
 
+class Delivered(NamedTuple):
+    remote: Any = None
+    sent: bool = True  # False if there was nothing to send
+
+
+class Remedy(Enum):
+    PARK = auto()  # only a person can mend it
+    RETRY = auto()  # it was refused: try a few more times, and then park it
+    WAIT = auto()  # it may be this eye, or an outage, so no attempt is counted
+
+
+class Failed(NamedTuple):
+    cause: str  # may quote the far side, so it is never logged
+    remedy: Remedy
+
+
+Attempt = Delivered | Failed
+
+
 @cache
 def queue_for(destination: Destination) -> Queue:
     return Queue(outbox.c.eye_id, outbox.c.delivered, outbox.c.destination == destination.value)
 
 
 def settle(
-    db: Database, destination: Destination, lease: Lease, outcomes: Mapping[str, Outcome], not_before: float
+    db: Database, destination: Destination, lease: Lease, outcomes: Mapping[str, Attempt], not_before: float
 ) -> None:
     """End a lease. What was put off, or never tried because of an outage, waits until `not_before`."""
     waiting = queue_for(destination)
@@ -36,7 +55,7 @@ def settle(
         waiting.finish(connection, lease, done)
         for eye_id, outcome in mine.items():
             if isinstance(outcome, Failed):
-                cause = filing.text(outcome.cause, 1000)
+                cause = message_rows.text(outcome.cause, 1000)
                 if outcome.remedy is Remedy.WAIT:
                     unchanged = {
                         "attempts": lease.rows[eye_id].attempts,

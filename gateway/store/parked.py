@@ -8,9 +8,9 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct
 
-from gateway.messages import State
-from gateway.results import Destination, eye_id
-from gateway.states import Work as Work
+from gateway.record.messages import State
+from gateway.record.results import Destination, eye_id
+from gateway.record.states import Work as Work
 from gateway.store import record, results
 from gateway.store.audit import PATIENT_ID
 from gateway.store.database import Database

@@ -8,11 +8,19 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from gateway.facts import Decision
-from gateway.messages import Arrival, Reading, Receipt, State
+from gateway.record.facts import Decision
+from gateway.record.messages import Arrival, Reading, Receipt, State
 from gateway.store import bulk, queue, resources
 from gateway.store.database import Database
-from gateway.store.filing import CORRECTION, FactRow, Filing, decode_fact, fact_rows, filing, outcome
+from gateway.store.message_rows import (
+    CORRECTION,
+    FactRow,
+    MessageRows,
+    decode_fact,
+    fact_rows,
+    outcome,
+    rows_of,
+)
 from gateway.store.schema import facts, messages, patients
 
 _REPORTS_LOCK = 2576
@@ -22,13 +30,13 @@ _INSERT_FACT = facts.insert()
 
 def commit(db: Database, arrivals: Sequence[Arrival], backlog: bool = False) -> list[Receipt]:
     """Store the arrivals durably, all or none. A body that is already stored is not stored again."""
-    return file(db, [filing(arrival) for arrival in arrivals], backlog)
+    return file(db, [rows_of(arrival) for arrival in arrivals], backlog)
 
 
-def file(db: Database, filings: Sequence[Filing], backlog: bool = False) -> list[Receipt]:
+def file(db: Database, filings: Sequence[MessageRows], backlog: bool = False) -> list[Receipt]:
     if not filings:
         return []
-    unique: dict[bytes, Filing] = {}
+    unique: dict[bytes, MessageRows] = {}
     for one in filings:
         unique.setdefault(one.digest, one)
     now = datetime.now(UTC)

@@ -9,8 +9,8 @@ import msgspec
 import sqlalchemy as sa
 from msgspec import Struct
 
-from gateway.identity import PatientId
-from gateway.messages import Kept, State
+from gateway.record.identity import PatientId
+from gateway.record.messages import Kept, State
 from gateway.store.database import Database
 from gateway.store.schema import fhir_awaited, fhir_resources, messages, notes, patients
 

@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from gateway.chart import Chart
-from gateway.results import Destination, Result, TaskState, Version, urgency
-from gateway.store import bulk, filing, queue, record
+from gateway.record.chart import Chart
+from gateway.record.results import Destination, Result, TaskState, Version, urgency
+from gateway.store import bulk, message_rows, queue, record
 from gateway.store.database import Database
 from gateway.store.queue import PATIENTS, Lease
 from gateway.store.schema import eyes, outbox, patients, results
@@ -91,7 +91,7 @@ def save(
     for name, cause in sorted(failures.items()):
         patient_id, _, eye = name.rpartition("-")
         causes[patient_id] = (
-            f"{causes.get(patient_id, '')}\n{eye.upper()}: {filing.text(cause, 1000)}".strip()
+            f"{causes.get(patient_id, '')}\n{eye.upper()}: {message_rows.text(cause, 1000)}".strip()
         )
     done = {
         patient_id: _details(charts.get(patient_id)) for patient_id in lease.rows if patient_id not in causes
@@ -179,9 +179,9 @@ def _details(chart: Chart | None) -> dict[str, Any]:
         return {}
     person = chart.person
     return {
-        "family": person.family and filing.text(person.family),
-        "given": person.given and filing.text(person.given),
-        "search": filing.text(searchable(chart.patient.number, person.family, person.given)),
+        "family": person.family and message_rows.text(person.family),
+        "given": person.given and message_rows.text(person.given),
+        "search": message_rows.text(searchable(chart.patient.number, person.family, person.given)),
         "birth_date": None if person.birth_date_estimated else person.birth_date,
         "sex": person.sex and person.sex.value,
         "deceased": person.deceased,

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import sqlalchemy as sa
 from pydantic import Field
 
-from gateway.messages import State
+from gateway.record.messages import State
 from gateway.settings import Section
 from gateway.store import audit, notes
 from gateway.store.database import Database

@@ -7,7 +7,7 @@ import msgspec
 import sqlalchemy as sa
 from msgspec import Struct
 
-from gateway.store import bundles, notes
+from gateway.store import model_bundles, notes
 from gateway.store.database import Database
 from gateway.store.queue import PARKED
 from gateway.store.schema import eyes, messages, outbox, patients
@@ -61,7 +61,7 @@ def status(db: Database) -> Status:
         )
     held_seconds = round((datetime.now(UTC) - since).total_seconds(), 1) if since else 0.0
     workers = [worker for worker in _workers(db) if now - worker.seen < HEARTBEAT_SECONDS * _MISSED_BEATS]
-    return Status(*pending, *undelivered, held, held_seconds, workers, bundles.active(db) or "shipped")
+    return Status(*pending, *undelivered, held, held_seconds, workers, model_bundles.active(db) or "shipped")
 
 
 def totals(db: Database) -> Totals:

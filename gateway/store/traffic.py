@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.messages import State
+from gateway.record.messages import State
 from gateway.store.database import Database
 from gateway.store.messages import Message, Selection, conditions, find, is_sender
 from gateway.store.schema import Moment, facts, messages, patients

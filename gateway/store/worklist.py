@@ -10,10 +10,10 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from msgspec import Struct
 
-from gateway.facts import Merge
-from gateway.results import FOLLOWED_FOR, TaskState
+from gateway.record.facts import Merge
+from gateway.record.results import FOLLOWED_FOR, TaskState
 from gateway.store.database import Database
-from gateway.store.filing import decode_fact
+from gateway.store.message_rows import decode_fact
 from gateway.store.queue import PARKED
 from gateway.store.schema import eyes, facts, patients
 from ml.results import FlagCode

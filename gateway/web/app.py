@@ -8,15 +8,15 @@ from fastapi.exception_handlers import http_exception_handler
 from fastapi.telemetry import TelemetryConfig
 from starlette.exceptions import HTTPException
 
-from gateway.fhir import api, replies
-from gateway.fhir.incoming import routes as incoming
 from gateway.store.database import StoreUnavailable
 from gateway.store.status import status
-from gateway.web import monitoring
-from gateway.web.access import Caller, require
+from gateway.web import prometheus
+from gateway.web.auth.access import Caller, require
 from gateway.web.console import app as console
 from gateway.web.console import errors
 from gateway.web.context import Context, Gateway
+from gateway.web.fhir_api import reads, responses
+from gateway.web.fhir_api import writes as incoming
 
 router = APIRouter()
 
@@ -53,8 +53,8 @@ async def _failed(request: Request, error: Exception) -> Response:
         error = HTTPException(503, "The database is unavailable. Try again shortly.", {"Retry-After": "5"})
     elif not isinstance(error, HTTPException):
         error = HTTPException(500, "Isopter could not answer. Its log says where it failed.")
-    if replies.is_fhir(request.url.path):
-        return replies.error_response(error)
+    if responses.is_fhir(request.url.path):
+        return responses.error_response(error)
     if errors.is_page(request):
         return errors.page(request, error)
     return await http_exception_handler(request, error)
@@ -65,8 +65,8 @@ def create_app(gateway: Gateway) -> FastAPI:
     app.state.gateway = gateway
     for kind in HTTPException, StoreUnavailable, Exception:
         app.add_exception_handler(kind, _failed)
-    app.router.routes += [incoming.READ_BACK, *api.ROUTES, *incoming.WRITES]
+    app.router.routes += [incoming.READ_BACK, *reads.ROUTES, *incoming.WRITES]
     app.include_router(router)
-    app.include_router(monitoring.router)
+    app.include_router(prometheus.router)
     console.install(app)
     return app

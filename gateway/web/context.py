@@ -6,10 +6,10 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 
-from gateway.intake import Intake
+from gateway.ingest.intake import Intake
 from gateway.settings import Settings
 from gateway.store.database import Database
-from gateway.web.issuers import IssuerSettings
+from gateway.web.auth.issuers import IssuerSettings
 
 T = TypeVar("T")
 

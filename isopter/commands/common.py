@@ -21,7 +21,7 @@ DataDir = Annotated[
 
 def settings(**options: object) -> "Settings":
     """Options go by way of the environment, so that every section and child process sees them."""
-    from gateway import logs
+    from gateway.runtime import logs
     from gateway.settings import Settings
 
     os.environ.update(

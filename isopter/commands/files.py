@@ -11,8 +11,8 @@ from isopter.commands.common import DataDir, database, printable, settings
 from ml.errors import IsopterError
 
 if TYPE_CHECKING:
-    from gateway.backlog import Tally
-    from gateway.chart import Chart
+    from gateway.ingest.backlog import Tally
+    from gateway.record.chart import Chart
     from isopter.api import EyeAssessment
 
     Assessed = tuple[Chart, list[EyeAssessment]]
@@ -68,8 +68,8 @@ def assess(
     authority: Authority = None,
 ) -> None:
     """Assess the exams in files, with no server and nothing stored."""
-    from gateway.files import Files
-    from gateway.tables.files import Spelling
+    from gateway.formats.tables.files import Spelling
+    from gateway.ingest.files import Files
     from isopter.api import assess_charts
 
     try:
@@ -107,11 +107,11 @@ def import_files(
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-    from gateway.backlog import Import
-    from gateway.files import Files
-    from gateway.replay import check_settings
+    from gateway.formats.tables.files import Spelling
+    from gateway.ingest.backlog import Import
+    from gateway.ingest.files import Files
+    from gateway.ingest.replay import check_settings
     from gateway.store import audit
-    from gateway.tables.files import Spelling
     from gateway.web.console.wording import count
 
     chosen, errors = settings(data_dir=data_dir), _Errors()
@@ -151,7 +151,7 @@ def import_files(
 
 
 def _write_report(path: Path, assessed: Iterable["Assessed"]) -> None:
-    from gateway.web.console.report import reports
+    from gateway.web.console.patient_report import reports
 
     page = reports(assessed)
     try:
@@ -173,7 +173,7 @@ def _outcome(tally: "Tally") -> Iterator[str]:
 
 def _table(eyes: Iterable["EyeAssessment"]) -> Iterator[str]:
     """The most pressing eye first, as on the console's worklist."""
-    from gateway.results import urgency
+    from gateway.record.results import urgency
 
     titles = "Patient", "Eye", "Fields", "Last test", "MD", "dB/year (90%)", "Progression", "Rapid", "Central"
     ranked = sorted(((urgency(eye), _line(eye)) for eye in eyes), key=lambda pair: -pair[0])

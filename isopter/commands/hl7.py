@@ -9,7 +9,7 @@ from isopter.commands import common
 from ml.errors import IsopterError
 
 if TYPE_CHECKING:
-    from gateway.hl7.inspection import Line
+    from gateway.formats.hl7.inspection import Line
 
 app = typer.Typer()
 
@@ -41,12 +41,13 @@ def send(
 
     Exits 1 unless all were accepted.
     """
-    from gateway.hl7 import client, files
+    from gateway.delivery import mllp_client
+    from gateway.formats.hl7 import files
 
     settings = common.settings(mllp_port=port)
-    context = client.tls(ca, cert, key) if tls or ca or cert or key else None
+    context = mllp_client.tls(ca, cert, key) if tls or ca or cert or key else None
     sent = failed = 0
-    with client.Client(host, settings.mllp_port, context, timeout) as connection:
+    with mllp_client.Client(host, settings.mllp_port, context, timeout) as connection:
         for where, body in files.everything(paths, settings):
             sent += 1
             if body.startswith(b"\x0b"):
@@ -55,7 +56,7 @@ def send(
                 continue
             try:
                 ack = connection.send(body)
-            except client.NoAnswer as silence:
+            except mllp_client.NoAnswer as silence:
                 # A gateway tells a client that it refuses nothing of why.
                 hint = "Check that it runs, that it allows this address, and its TLS (--ca, --cert)."
                 raise IsopterError(f"{where}: {silence}. {hint}") from None
@@ -84,18 +85,19 @@ def inspect(
 
     Nothing is stored. Exits 1 if a message would be held.
     """
-    from gateway.files import Files
-    from gateway.hl7 import conformance, display, drafting, files, inspection
-    from gateway.hl7.reader import Reader
-    from gateway.messages import Format
+    from gateway.formats.hl7 import conformance, drafting, files, inspection
+    from gateway.formats.hl7.reader import Reader
+    from gateway.ingest.files import Files
+    from gateway.record import description
+    from gateway.record.messages import Format
 
     settings = common.settings(mappings_dir=mapping)
     if draft:  # the shell has already emptied the file that it goes to, which may be among the site's
         settings = settings.model_copy(update={"mappings_dir": mapping})
     reader = Reader(settings)
     if draft:
-        outcomes = (reader.outcome(body) for _, body in files.everything(paths, settings))
-        typer.echo(drafting.draft(outcome.message for outcome in outcomes if outcome.message), nl=False)
+        every = (reader.parse(body) for _, body in files.everything(paths, settings))
+        typer.echo(drafting.draft(parsed.message for parsed in every if parsed.message), nl=False)
         return
     failures: list[str] = []
     failed = unmapped = False
@@ -104,16 +106,16 @@ def inspect(
         reading = arrival.reading
         _say(f"{arrival.origin}: {reading.type or 'unknown'} from {reading.sender or 'no one named'}", "cyan")
         if arrival.format is Format.HL7:
-            outcome = reader.outcome(arrival.body)
-            heading, lines = inspection.explain(reader, outcome)
+            parsed = reader.parse(arrival.body)
+            heading, lines = inspection.explain(reader, parsed)
             _say(heading)
             _table(lines)
-            unmapped |= bool(reading.problems and outcome.message and not settings.mappings_dir)
-            for violation in conformance.violations(outcome.message) if strict and outcome.message else ():
+            unmapped |= bool(reading.problems and parsed.message and not settings.mappings_dir)
+            for violation in conformance.violations(parsed.message) if strict and parsed.message else ():
                 failed = True
                 _say(f"Not standard: {violation}", "yellow")
         for fact in reading.facts:
-            for line in display.describe(fact):
+            for line in description.describe(fact):
                 _say(line)
         if reading.skipped and not (reading.facts or reading.problems):
             _say(f"Skipped: {reading.skipped}")

@@ -25,7 +25,7 @@ WhichPaper = Annotated[Paper | None, typer.Option(help="Reproduce this published
 
 
 def _patients(paths: list[Path] | None, store: bool, data_dir: Path | None) -> "Patients":
-    from gateway.files import read_histories
+    from gateway.ingest.files import read_histories
     from gateway.store.charts import stored_histories
 
     if not paths and not store:
@@ -74,10 +74,10 @@ def train(
     from rich.console import Console
     from rich.progress import Progress
 
-    from ml.models.bundle import Bundle, write_files
+    from ml.models.bundle import ModelBundle, write_files
     from ml.training import train as training
 
-    start = None if fine_tune is None else Bundle.load(None if fine_tune == SHIPPED else Path(fine_tune))
+    start = None if fine_tune is None else ModelBundle.load(None if fine_tune == SHIPPED else Path(fine_tune))
     patients = _patients(paths, store, data_dir)
     _writable(out)
     if paper:
@@ -85,7 +85,7 @@ def train(
         return
     with Progress(console=Console(stderr=True)) as progress:
         files = training.train(patients, seed, effort, start, progress)
-    version = Bundle.from_files(files).version
+    version = ModelBundle.from_files(files).version
     write_files(files, out)
     typer.echo(
         f"Wrote bundle {version} to {out}. Judge it with `isopter evaluate --bundle {out}` on the same exams."
@@ -114,7 +114,7 @@ def evaluate(
 
     It uses the patients that `train` keeps for testing.
     """
-    from ml.models.bundle import Bundle
+    from ml.models.bundle import ModelBundle
     from ml.training import evaluation
     from ml.training.split import Share, share
 
@@ -127,28 +127,28 @@ def evaluate(
     if paper:
         _reproduce(paper, patients, seed, effort, out)
     else:
-        typer.echo(evaluation.evaluate(scored, Bundle.load(bundle), out, seed, effort))
+        typer.echo(evaluation.evaluate(scored, ModelBundle.load(bundle), out, seed, effort))
     typer.echo(f"The report is {out / 'report.md'}.", err=True)
 
 
 @models.command("list")
 def list_bundles(data_dir: DataDir = None) -> None:
     """Show the shipped bundle and the stored ones. A star marks the active one."""
-    from gateway.store import bundles
-    from ml.models.bundle import Bundle, BundleError
+    from gateway.store import model_bundles
+    from ml.models.bundle import BundleError, ModelBundle
 
     db = existing_database(data_dir)
-    for version in (None, *bundles.listing(db)):
+    for version in (None, *model_bundles.listing(db)):
         try:
             bundle = (
-                Bundle.load(device="cpu")
+                ModelBundle.load(device="cpu")
                 if version is None
-                else Bundle.from_files(bundles.content(db, version), "cpu")
+                else ModelBundle.from_files(model_bundles.content(db, version), "cpu")
             )
             about = f"{bundle.version}{'' if version else f' ({SHIPPED})'}  {bundle.manifest.provenance}"
         except BundleError as fault:
             about = f"{version or SHIPPED}  {fault}"
-        typer.echo(f"{'*' if version == bundles.active(db) else ' '} {about}")
+        typer.echo(f"{'*' if version == model_bundles.active(db) else ' '} {about}")
 
 
 @models.command()
@@ -157,26 +157,26 @@ def activate(
     data_dir: DataDir = None,
 ) -> None:
     """Check a bundle, store it, and have every worker switch to it."""
-    from gateway.store import bundles
-    from ml.models.bundle import Bundle, read_files
+    from gateway.store import model_bundles
+    from ml.models.bundle import ModelBundle, read_files
 
     db = existing_database(data_dir)
-    if bundle in (SHIPPED, Bundle.load(device="cpu").version):
-        bundles.activate(db, None)
+    if bundle in (SHIPPED, ModelBundle.load(device="cpu").version):
+        model_bundles.activate(db, None)
     else:
-        files = bundles.content(db, bundle) or read_files(Path(bundle))
-        version = Bundle.from_files(files, "cpu").version
-        bundles.add(db, version, files)
-        bundles.activate(db, version)
-    _announce(bundles.active(db))
+        files = model_bundles.content(db, bundle) or read_files(Path(bundle))
+        version = ModelBundle.from_files(files, "cpu").version
+        model_bundles.add(db, version, files)
+        model_bundles.activate(db, version)
+    _announce(model_bundles.active(db))
 
 
 @models.command()
 def rollback(data_dir: DataDir = None) -> None:
     """Return to the bundle that was active before this one."""
-    from gateway.store import bundles
+    from gateway.store import model_bundles
 
-    _announce(bundles.roll_back(existing_database(data_dir)))
+    _announce(model_bundles.roll_back(existing_database(data_dir)))
 
 
 def _announce(version: str | None) -> None:

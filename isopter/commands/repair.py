@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gateway.states import State, Work
+from gateway.record.states import State, Work
 from isopter.commands.common import DataDir, existing_database, moment, printable, settings
 from ml.errors import IsopterError
 
 if TYPE_CHECKING:
-    from gateway.replay import Replay
+    from gateway.ingest.replay import Replay
     from gateway.store.database import Database
 
 app = typer.Typer()
@@ -95,7 +95,7 @@ def replay(
 
     All of them, or those chosen. Live messages go first meanwhile.
     """
-    from gateway import replay as replays
+    from gateway.ingest import replay as replays
     from gateway.store import audit, messages, outbox
 
     chosen = {"since": since, "until": until, "sender": sender, "state": state, "messages": message}
@@ -201,7 +201,7 @@ def list_parked(
 @parked.command()
 def retry(work: Work, ids: Ids = None, everything: Everything = False, data_dir: DataDir = None) -> None:
     """Try parked work again. A message is read again under the present mappings."""
-    from gateway import replay as replays
+    from gateway.ingest import replay as replays
     from gateway.store import audit
     from gateway.store import parked as store
 

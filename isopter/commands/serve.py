@@ -59,7 +59,7 @@ def serve(
     """
     import uvloop
 
-    from gateway import logs
+    from gateway.runtime import logs
     from isopter import service
 
     logs.log_crashes()
@@ -82,7 +82,7 @@ def serve(
 @app.command()
 def worker(data_dir: DataDir = None) -> None:
     """Run a Celery worker, on the GPU where there is one."""
-    from gateway import logs
+    from gateway.runtime import logs
     from workers import celery_app
 
     logs.log_crashes()

@@ -19,7 +19,7 @@ _ENTRIES_SHOWN = 50
 Name = Annotated[str, typer.Argument(help="Who holds it, as the audit log names them.")]
 
 
-class Layout(StrEnum):
+class OutputFormat(StrEnum):
     TEXT = "text"
     CSV = "csv"
     JSON = "json"
@@ -81,7 +81,7 @@ def search_audit(
     patient: Annotated[str | None, typer.Option(help="A patient's number, or their id.")] = None,
     since: Annotated[datetime | None, typer.Option(parser=moment, metavar="TIME", help="From.")] = None,
     until: Annotated[datetime | None, typer.Option(parser=moment, metavar="TIME", help="Before.")] = None,
-    layout: Annotated[Layout, typer.Option("--format", case_sensitive=False)] = Layout.TEXT,
+    output: Annotated[OutputFormat, typer.Option("--format", case_sensitive=False)] = OutputFormat.TEXT,
     most: Annotated[
         int | None, typer.Option(min=1, help="How many.", show_default="50 as text, else all")
     ] = None,
@@ -95,13 +95,15 @@ def search_audit(
     db = existing_database(data_dir)
     ids = audit.patient_ids(db, patient) if patient else None
     wanted = audit.Filter(actor=actor, action=action, patients=ids, since=since, until=until)
-    audit.command(db, "view-audit" if layout is Layout.TEXT else "export-audit")
-    entries = islice(audit.export(db, wanted), most or (_ENTRIES_SHOWN if layout is Layout.TEXT else None))
-    if layout is Layout.CSV:
+    audit.command(db, "view-audit" if output is OutputFormat.TEXT else "export-audit")
+    entries = islice(
+        audit.export(db, wanted), most or (_ENTRIES_SHOWN if output is OutputFormat.TEXT else None)
+    )
+    if output is OutputFormat.CSV:
         from gateway.web.console.pages import csv_text
 
         lines = csv_text([row] for row in audit.table(entries))
-    elif layout is Layout.JSON:
+    elif output is OutputFormat.JSON:
         lines = (msgspec.json.encode(entry).decode() + "\n" for entry in entries)
     else:
         lines = (printable(str(entry)) + "\n" for entry in entries)

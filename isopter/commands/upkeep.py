@@ -85,7 +85,7 @@ def erase(
 
     Their messages, exams, decisions and results go. The audit log stays.
     """
-    from gateway.identity import Authorities
+    from gateway.record.identity import Authorities
     from gateway.store import audit, erasure
 
     db, names = existing_database(data_dir), Authorities(settings())

@@ -70,7 +70,7 @@ def _version(weights: bytes, provenance: Provenance) -> str:
 
 
 @dataclass(frozen=True)
-class Bundle:
+class ModelBundle:
     manifest: Manifest
     predictor: Predictor
     device: str
@@ -80,12 +80,12 @@ class Bundle:
         return self.manifest.version
 
     @classmethod
-    def load(cls, path: Path | None = None, device: str | None = None) -> "Bundle":
+    def load(cls, path: Path | None = None, device: str | None = None) -> "ModelBundle":
         """The bundle in the folder `path`, or the shipped one, on the GPU where there is one."""
         return cls.from_files(read_files(path), device)
 
     @classmethod
-    def from_files(cls, files: dict[str, bytes], device: str | None = None) -> "Bundle":
+    def from_files(cls, files: dict[str, bytes], device: str | None = None) -> "ModelBundle":
         predictor = Predictor()
         try:
             manifest, stored = _read_manifest(files[MANIFEST]), files[WEIGHTS]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ml.papers.cohort import Patient
-    from ml.papers.report import Reproduction
+    from ml.training.figures import Reproduction
 
 
 class Paper(StrEnum):

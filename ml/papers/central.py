@@ -19,8 +19,8 @@ from ml.papers.central_network import FEATURES, POINTS, CentralNetwork
 from ml.papers.central_pairs import Pairs, eyes_with_fields, octopus_pairs, real_pairs, simulated_pairs
 from ml.papers.cohort import Patient, require
 from ml.papers.learning import Schedule, fit, rows, standardised, tensor
-from ml.papers.report import Bootstrap, Cell, Reproduction, Table, figure
 from ml.papers.shapley import shapley_values
+from ml.training.figures import Bootstrap, Cell, Reproduction, Table, figure
 from ml.training.split import Share, share
 
 WITH, WITHOUT = "With the nine features", "Without them"

@@ -12,7 +12,7 @@ from ml.papers.cohort import Patient, require
 from ml.papers.glam_network import BRANCHES, FAST_DB_A_YEAR, Design, Glam, Rates
 from ml.papers.glam_series import Eyes, gather
 from ml.papers.learning import Schedule, fit
-from ml.papers.report import Bootstrap, Cell, Reproduction, Table, figure, operating_points
+from ml.training.figures import Bootstrap, Cell, Reproduction, Table, figure, operating_points
 from ml.training.split import Share, share
 
 WIDTH = 48

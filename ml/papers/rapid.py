@@ -26,8 +26,8 @@ from ml.papers.rapid_inputs import (
     scanned_eyes,
 )
 from ml.papers.rapid_network import VisionTransformer
-from ml.papers.report import Bootstrap, Cell, Reproduction, Table, figure, operating_points
 from ml.simulate import clinic
+from ml.training.figures import Bootstrap, Cell, Reproduction, Table, figure, operating_points
 from ml.training.split import FOLDS, Share, fold, share
 
 SIMULATED_PATIENTS = 2962  # as many as the paper's

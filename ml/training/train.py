@@ -12,7 +12,7 @@ from torch import Tensor
 from ml.clinical.grids import Pattern
 from ml.clinical.indices import md_weights
 from ml.errors import IsopterError
-from ml.models.bundle import Bundle, Cohort, Provenance, best_device, pack
+from ml.models.bundle import Cohort, ModelBundle, Provenance, best_device, pack
 from ml.models.encode import encode
 from ml.models.networks import Widened
 from ml.models.places import SEEING
@@ -118,7 +118,7 @@ def train(
     patients: Patients,
     seed: int = 0,
     effort: float = 1.0,
-    start: Bundle | None = None,
+    start: ModelBundle | None = None,
     progress: Progress | None = None,
 ) -> dict[str, bytes]:
     """The files of a new bundle, from scratch or from `start`. Patients of the test share are never read."""

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gateway.chart import fold
-from gateway.facts import Baseline, Demographics, Exclusion, Merge, Report, Status, Unmerge, Unread
-from gateway.findings import Layer
-from gateway.identity import PatientId, Person
+from gateway.record.chart import fold
+from gateway.record.facts import Baseline, Demographics, ExamReport, Exclusion, Merge, Status, Unmerge, Unread
+from gateway.record.findings import Layer
+from gateway.record.identity import PatientId, Person
 from ml.clinical.exams import Exam, Eye, Strategy
 from ml.clinical.grids import Pattern
 from tests.support.charts import facts, picture
@@ -56,7 +56,7 @@ def test_one_order_number_may_cover_both_eyes_and_several_visits():
 
 def test_one_order_may_hold_different_tests_of_one_moment():
     def exam(pattern=None, **values):
-        return Report(patient=A, key="K", exam=Exam(Eye.OD, DAY, field().time, values, pattern))
+        return ExamReport(patient=A, key="K", exam=Exam(Eye.OD, DAY, field().time, values, pattern))
 
     said = [exam(Pattern.P24_2, md=-2), exam(Pattern.P10_2, md=-4), exam(iop=21), exam(acuity_logmar=0.2)]
     said += [patch(pattern=Pattern.P10_2, values={"md": -5}), patch(values={"iop": 12})]
@@ -131,7 +131,7 @@ def test_an_md_that_agrees_by_chance_does_not_make_two_tests_one(first, second):
 
 
 def test_an_md_joins_points_that_came_without_one_only_if_no_other_could():
-    points = Report(patient=A, key="P", exam=Exam(Eye.OD, DAY, None, {}, Pattern.P24_2, (28.0,) * 54))
+    points = ExamReport(patient=A, key="P", exam=Exam(Eye.OD, DAY, None, {}, Pattern.P24_2, (28.0,) * 54))
     assert mds(points, report("1", -2)) == [("OD", -2)]
     assert mds(points, report("1", -2), report("2", -5, hour=10)) == [("OD", None), ("OD", -2), ("OD", -5)]
 
@@ -140,9 +140,9 @@ def test_an_md_joins_points_that_came_without_one_only_if_no_other_could():
 def test_a_copy_in_utc_counts_once_on_the_clinics_day(hours):
     local = datetime(2020, 3, 2, 9 if hours > 0 else 17, tzinfo=timezone(timedelta(hours=hours)))
     utc = local.astimezone(UTC)
-    copy = Report(patient=A, key="F", exam=replace(field(values={"psd": 3}), day=utc.date(), time=utc))
+    copy = ExamReport(patient=A, key="F", exam=replace(field(values={"psd": 3}), day=utc.date(), time=utc))
     for exam in replace(field(), time=local), field(hour=None, values={"psd": 3}):
-        assert [e.exam.day for e in fold([copy, Report(patient=A, key="H", exam=exam)])[A].exams] == [DAY]
+        assert [e.exam.day for e in fold([copy, ExamReport(patient=A, key="H", exam=exam)])[A].exams] == [DAY]
     assert len(mds(copy, report("H", -6, hour=None))) == 2
 
 

@@ -12,11 +12,11 @@ from pydicom import uid
 from pynetdicom import AE
 from pynetdicom.sop_class import Verification
 
-from gateway.dicom.listener import listen
-from gateway.dicom.reader import Reader
-from gateway.identity import PatientId
-from gateway.intake import Intake
-from gateway.messages import State
+from gateway.formats.dicom.reader import Reader
+from gateway.ingest.intake import Intake
+from gateway.listeners.cstore import listen
+from gateway.record.identity import PatientId
+from gateway.record.messages import State
 from gateway.settings import Settings
 from gateway.store import charts, messages, record
 from gateway.store.database import Database, StoreUnavailable

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from pydicom import uid
 
-from gateway.dicom.files import split
-from gateway.dicom.reader import Reader
-from gateway.facts import Report, Unread
-from gateway.identity import PatientId, Person
-from gateway.messages import State
+from gateway.formats.dicom.files import split
+from gateway.formats.dicom.reader import Reader
+from gateway.record.facts import ExamReport, Unread
+from gateway.record.identity import PatientId, Person
+from gateway.record.messages import State
 from gateway.settings import Settings
 from ml.clinical.exams import Eye, Sex, Strategy
 from ml.clinical.grids import GRIDS, Pattern
@@ -233,7 +233,7 @@ def test_damage_never_raises(exam, damage):
     for where, byte in damage:
         body[int(where**3 * len(body))] = byte
     reading = read(bytes(body))
-    assert reading.problems or reading.skipped or isinstance(reading.facts[0], Report)
+    assert reading.problems or reading.skipped or isinstance(reading.facts[0], ExamReport)
 
 
 def test_pydicom_quotes_no_patient_data(exam, caplog):

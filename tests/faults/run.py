@@ -15,8 +15,8 @@ import httpx
 import msgspec
 import sqlalchemy as sa
 
+from gateway.delivery.mllp_client import Client, NoAnswer
 from gateway.demo import clinic_messages
-from gateway.hl7.client import Client, NoAnswer
 from gateway.store import results, schema
 from gateway.store.database import StoreUnavailable
 from gateway.store.status import status

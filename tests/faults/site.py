@@ -83,7 +83,7 @@ class Site:
             self.gateways[0].child("workers.embedded").kill()
 
     def kill_clerk(self):
-        self.random.choice(self.gateways).child("gateway.clerk").kill()
+        self.random.choice(self.gateways).child("gateway.ingest.commit_process").kill()
 
     def terminate_gateway(self):
         gateway = self.random.choice(self.gateways)

@@ -6,8 +6,8 @@ from functools import cache
 
 from fastapi.testclient import TestClient
 
-from gateway.facts import Report
-from gateway.identity import PatientId, Person
+from gateway.record.facts import ExamReport
+from gateway.record.identity import PatientId, Person
 from gateway.store import record, results, tokens
 from gateway.web.app import create_app
 from gateway.web.context import Gateway
@@ -32,7 +32,7 @@ def reports(who, story, today=None, family="Sample"):
     person = Person(family, "Patient", histories[0].birth_date, sex=histories[0].sex)
     exams = sorted((exam for history in histories for exam in history.exams), key=lambda exam: exam.day)
     return [
-        Report(patient=who, at=at(0), person=person, key=f"{who.number}|{n}", exam=exam, exact_key=True)
+        ExamReport(patient=who, at=at(0), person=person, key=f"{who.number}|{n}", exam=exam, exact_key=True)
         for n, exam in enumerate(exams)
     ]
 

@@ -6,9 +6,9 @@ from datetime import date
 from pathlib import Path
 
 import fhir_profiles
-from gateway import codes
-from gateway.fhir.risk import MODEL_NAMES
-from gateway.fhir.terms import DEFINITIONS, HL7, SYSTEMS, UCUM
+from gateway.formats.fhir.risk_assessment import MODEL_NAMES
+from gateway.formats.fhir.terms import DEFINITIONS, HL7, SYSTEMS, UCUM
+from gateway.terminology import codes
 from ml.clinical.exams import MEASURES, SECTORS, Eye
 from ml.results import NEEDS_REVIEW, FlagCode, Level, Model
 
@@ -348,7 +348,7 @@ def definitions():
 
 def examples():
     """A simulated eye that needs a review, as the API serves it."""
-    from gateway.identity import PatientId
+    from gateway.record.identity import PatientId
     from gateway.settings import Settings
     from gateway.store.database import Database
     from ml.simulate.patients import Story

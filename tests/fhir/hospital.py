@@ -3,9 +3,9 @@
 import httpx
 import sqlalchemy as sa
 
-from gateway.fhir.resources import patient_identifier
-from gateway.identity import Authorities
-from gateway.results import Destination
+from gateway.formats.fhir.resources import patient_identifier
+from gateway.record.identity import Authorities
+from gateway.record.results import Destination
 from gateway.settings import Settings
 from gateway.store import notes, parked
 from gateway.store.queue import PARKED

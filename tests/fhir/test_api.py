@@ -6,16 +6,16 @@ from datetime import UTC, date, datetime
 import httpx
 import pytest
 
-from gateway.facts import Merge, Report, Review, Status
-from gateway.fhir.shelves import SHELVES, exams
-from gateway.fhir.terms import SYSTEMS
-from gateway.findings import Findings, Layer, as_tested
-from gateway.identity import Person
-from gateway.results import eye_id, flags_for_review
+from gateway.formats.fhir.terms import SYSTEMS
+from gateway.record.facts import ExamReport, Merge, Review, Status
+from gateway.record.findings import Findings, Layer, as_tested
+from gateway.record.identity import Person
+from gateway.record.results import eye_id, flags_for_review
 from gateway.settings import Settings
 from gateway.store import audit, record
 from gateway.store.database import Database
 from gateway.store.tokens import Scope
+from gateway.web.fhir_api.providers import PROVIDERS, observation
 from ml.clinical.exams import Exam, Eye
 from ml.clinical.grids import Pattern
 from ml.simulate.patients import Story
@@ -33,7 +33,7 @@ def full(request, tmp_path_factory):
     clinic.retired = clinic.admit(Story.SINGLE_TEST, today=date(2020, 1, 1))
     clinic.tell(Merge(patient=clinic.retired, into=clinic.who[Story.STABLE]))
     clinic.client = clinic.http()
-    clinic.every = {kind: found(clinic.client, f"/fhir/{kind}?_count=500") for kind in SHELVES}
+    clinic.every = {kind: found(clinic.client, f"/fhir/{kind}?_count=500") for kind in PROVIDERS}
     yield clinic
     clinic.db.close()
 
@@ -214,7 +214,7 @@ def test_a_few_patients_results_sort_by_probability_with_the_absent_lowest(full,
 @pytest.mark.parametrize("order", ["date", "-date"])
 def test_a_long_search_for_exams_goes_on_from_where_it_was_cut_short(full, monkeypatch, order):
     whole = ids(found(full.client, f"/fhir/Observation?code=86291-2&_sort={order}&_count=500"))
-    monkeypatch.setattr(exams, "MOST_VISITS", 7)
+    monkeypatch.setattr(observation, "MOST_VISITS", 7)
     short = list(pages(full.client, f"/fhir/Observation?code=86291-2&_sort={order}&_count=500"))
     assert len(short) > 5
     assert [entry["resource"]["id"] for page in short for entry in page.get("entry", [])] == whole
@@ -375,9 +375,11 @@ def test_any_name_can_be_searched_for_and_can_end_a_page(clinic):
 
 def test_a_corrected_exam_is_found_under_its_new_date_alone(clinic):
     who, http = someone(), clinic.http()
-    first = Report(patient=who, at=at(0), key="K", exam=Exam(Eye.OD, date(2020, 1, 2), values={"iop": 20.0}))
+    first = ExamReport(
+        patient=who, at=at(0), key="K", exam=Exam(Eye.OD, date(2020, 1, 2), values={"iop": 20.0})
+    )
     moved = Findings(day=date(2020, 2, 1))
-    clinic.tell(first, Report(patient=who, at=at(1), key="K", status=Status.CORRECTED, patch=moved))
+    clinic.tell(first, ExamReport(patient=who, at=at(1), key="K", status=Status.CORRECTED, patch=moved))
     assert [(o["effectiveDateTime"], o["status"]) for o in found(http, "/fhir/Observation")] == [
         ("2020-02-01", "corrected")
     ]

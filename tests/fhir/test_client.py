@@ -8,8 +8,9 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
-from gateway.fhir.client import Client, ServerSettings, Unavailable
-from gateway.security import Security
+from gateway.fhir_client.client import Client, ServerSettings
+from gateway.runtime.outbound import Unavailable
+from gateway.runtime.security import Security
 from ml.errors import IsopterError
 from tests.fhir.relay import HANG_UP, Relay, refusal
 from tests.ops.certificates import Certificate

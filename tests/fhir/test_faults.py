@@ -9,10 +9,11 @@ import httpx
 import pytest
 import structlog
 
-from gateway.delivery import Delivered, Due
-from gateway.fhir.writeback import WriteBack, WriteBackSettings
-from gateway.results import Destination
+from gateway.delivery.fhir_writeback import WriteBack, WriteBackSettings
+from gateway.delivery.sender import Due
+from gateway.record.results import Destination
 from gateway.store import notes, outbox
+from gateway.store.outbox import Delivered
 from gateway.store.queue import MAX_ATTEMPTS
 from ml.results import Model
 from tests.fhir.clinic import someone

@@ -6,7 +6,7 @@ from threading import Thread
 import hl7
 import pytest
 
-from gateway.results import Destination
+from gateway.record.results import Destination
 from gateway.store.queue import MAX_ATTEMPTS
 from ml.simulate.patients import Story
 from tests.fhir.clinic import someone

@@ -4,10 +4,10 @@ from datetime import date
 import msgspec
 import pytest
 
-from gateway.facts import Merge, Report, Review, Status
-from gateway.fhir.observation import observation
-from gateway.fhir.risk import View, risk_assessment
-from gateway.results import Version, eye_id, flags_for_review
+from gateway.formats.fhir.observation import observation
+from gateway.formats.fhir.risk_assessment import View, risk_assessment
+from gateway.record.facts import ExamReport, Merge, Review, Status
+from gateway.record.results import Version, eye_id, flags_for_review
 from gateway.settings import Settings
 from gateway.store import record
 from gateway.store.database import Database
@@ -29,7 +29,7 @@ def varied(tmp_path_factory):
     clinic = Clinic(Database.open(settings), settings)
     who = {story: clinic.admit(story, family="<Sample> & Müller") for story in Story}
     pressure = Exam(Eye.OS, date(2024, 1, 2), values={"iop": 21.0})
-    clinic.tell(Report(patient=someone(), key="IOP", exam=pressure))
+    clinic.tell(ExamReport(patient=someone(), key="IOP", exam=pressure))
     clinic.tell(Merge(patient=clinic.admit(Story.RAPID), into=who[Story.STABLE]))
     for eye in Eye:
         flags = flags_for_review(clinic.result(eye_id(who[Story.RAPID].id, eye)).result.assessment)

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.fhir import values
+from gateway.formats.fhir.terms import escape_search_value
+from gateway.web.fhir_api import search_values
 
 COMPARISONS = {"gt": operator.gt, "ge": operator.ge, "lt": operator.lt, "le": operator.le}
 
@@ -18,8 +19,8 @@ def holds(spans, value):
 
 @given(st.text(min_size=1), st.text(min_size=1))
 def test_any_identifier_survives_escaping(system, value):
-    written = f"{values.escape(system)}|{values.escape(value)}"
-    assert [values.token(piece) for piece in values.split(f"{written},{written}", ",")] == [
+    written = f"{escape_search_value(system)}|{escape_search_value(value)}"
+    assert [search_values.token(piece) for piece in search_values.split(f"{written},{written}", ",")] == [
         (system, value)
     ] * 2
 
@@ -28,7 +29,7 @@ def test_any_identifier_survives_escaping(system, value):
 def test_a_number_is_compared_as_it_is_shown(prefix, hundredths, gap):
     shown, asked = Decimal(hundredths + gap) / 100, Decimal(hundredths) / 100
     stored = float(shown / 100) * 100  # with the error of its way through the store
-    assert holds(values.number(f"{prefix}{asked}", 1e-4), stored) == COMPARISONS[prefix](shown, asked)
+    assert holds(search_values.number(f"{prefix}{asked}", 1e-4), stored) == COMPARISONS[prefix](shown, asked)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,7 @@ def test_a_number_is_compared_as_it_is_shown(prefix, hundredths, gap):
     ],
 )
 def test_a_plain_number_covers_what_its_precision_does(text, inside, outside):
-    spans = values.number(text, 1e-4)
+    spans = search_values.number(text, 1e-4)
     assert [holds(spans, v) for v in inside + outside] == [True] * len(inside) + [False] * len(outside)
 
 
@@ -67,12 +68,15 @@ def test_a_plain_number_covers_what_its_precision_does(text, inside, outside):
     ],
 )
 def test_a_day_matches_by_the_rules_of_ranges(text, days):
-    spans, around = values.period(text, None).days(), [date(2024, 2, 28), date(2024, 2, 29), date(2024, 3, 1)]
+    spans, around = (
+        search_values.period(text, None).days(),
+        [date(2024, 2, 28), date(2024, 2, 29), date(2024, 3, 1)],
+    )
     assert " ".join(str(day.day) for day in around if holds(spans, day)) == days
 
 
 def test_a_time_with_no_offset_is_in_the_clinics_zone():
-    spans = values.period("2024-07-01", ZoneInfo("America/New_York")).instants()
+    spans = search_values.period("2024-07-01", ZoneInfo("America/New_York")).instants()
     assert [holds(spans, datetime(2024, 7, 2, hour, tzinfo=UTC)) for hour in (3, 4)] == [True, False]
 
 
@@ -83,7 +87,7 @@ def test_a_time_with_no_offset_is_in_the_clinics_zone():
 )
 def test_a_date_is_read_or_refused_with_its_form(text):
     try:
-        period = values.period(text, None)
+        period = search_values.period(text, None)
     except ValueError as refusal:
         assert "such as" in str(refusal)
     else:

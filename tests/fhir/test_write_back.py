@@ -6,9 +6,9 @@ from datetime import date
 import msgspec
 import pytest
 
-from gateway.facts import Merge, Review, Status, Unmerge
-from gateway.identity import PatientId
-from gateway.results import eye_id, flags_for_review
+from gateway.record.facts import Merge, Review, Status, Unmerge
+from gateway.record.identity import PatientId
+from gateway.record.results import eye_id, flags_for_review
 from gateway.store import outbox, parked, record
 from ml.clinical.exams import Eye
 from ml.simulate.patients import Story

@@ -8,11 +8,11 @@ import subprocess
 import pytest
 from typer.testing import CliRunner
 
-from gateway.backlog import Import
-from gateway.files import Files
-from gateway.identity import PatientId
-from gateway.messages import State
-from gateway.replay import Replay, note_settings
+from gateway.ingest.backlog import Import
+from gateway.ingest.files import Files
+from gateway.ingest.replay import Replay, note_settings
+from gateway.record.identity import PatientId
+from gateway.record.messages import State
 from gateway.settings import Settings
 from gateway.store import audit, charts, messages
 from gateway.store.database import Database

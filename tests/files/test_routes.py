@@ -10,10 +10,10 @@ from msgspec.structs import asdict, replace
 from typer.testing import CliRunner
 
 import isopter
-from gateway.facts import Status
-from gateway.fhir.observation import observation
-from gateway.identity import PatientId
-from gateway.results import eye_id
+from gateway.formats.fhir.observation import observation
+from gateway.record.facts import Status
+from gateway.record.identity import PatientId
+from gateway.record.results import eye_id
 from gateway.settings import Settings
 from gateway.store import results
 from gateway.store.database import Database

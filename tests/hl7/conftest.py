@@ -8,10 +8,10 @@ import pytest
 import sqlalchemy as sa
 import uvloop
 
-from gateway.hl7.listener import listen
-from gateway.hl7.reader import Reader
-from gateway.hl7.senders import Hl7Settings
-from gateway.intake import Intake
+from gateway.formats.hl7.reader import Reader
+from gateway.formats.hl7.senders import Hl7Settings
+from gateway.ingest.intake import Intake
+from gateway.listeners.mllp import listen
 from gateway.settings import Settings
 from gateway.store.database import Database
 from gateway.store.schema import messages

@@ -1,7 +1,7 @@
 """Messages in Isopter's own layout, written by hand so that the reader is not checked against the writer."""
 
-from gateway.chart import fold
-from gateway.hl7.reader import Reader
+from gateway.formats.hl7.reader import Reader
+from gateway.record.chart import fold
 from gateway.settings import Settings
 from ml.clinical.grids import GRIDS, Pattern
 

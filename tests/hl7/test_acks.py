@@ -2,18 +2,18 @@
 
 import pytest
 
-from gateway.hl7 import acks, conformance
-from gateway.hl7.message import parse
-from gateway.hl7.reader import Reader
-from gateway.hl7.senders import Hl7Settings
-from gateway.hl7.text import STANDARD, recode
-from gateway.messages import State
+from gateway.formats.hl7 import acks, conformance
+from gateway.formats.hl7.message import parse
+from gateway.formats.hl7.reader import Reader
+from gateway.formats.hl7.senders import Hl7Settings
+from gateway.formats.hl7.text import STANDARD, recode
+from gateway.record.messages import State
 from gateway.settings import Settings
 from tests.hl7.messages import eye, md, msh, obr, obx, oru
 
 
 def outcome(body, options=None, **settings):
-    return Reader(Settings(**settings), options).outcome(body)
+    return Reader(Settings(**settings), options).parse(body)
 
 
 def codes(found):

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.facts import Unread
-from gateway.findings import reading_order
-from gateway.hl7 import writer
-from gateway.hl7.reader import Reader
-from gateway.identity import PatientId, Person
-from gateway.messages import State
+from gateway.formats.hl7 import exam_oru
+from gateway.formats.hl7.reader import Reader
+from gateway.record.facts import Unread
+from gateway.record.findings import reading_order
+from gateway.record.identity import PatientId, Person
+from gateway.record.messages import State
 from gateway.settings import Settings
 from ml.clinical.exams import MEASURES, NOT_SEEN, Exam, Eye, Kind, Sex, Strategy
 from ml.clinical.grids import GRIDS, Pattern
@@ -326,6 +326,6 @@ TEXT = st.text("aZ0é漢|^~\\&#\r\x0b\x1c", max_size=12).map(lambda text: f"a{te
 @given(any_exam(), TEXT, st.text("A0|^~\\&", min_size=1, max_size=8))
 def test_what_the_writer_writes_reads_back_the_same_whatever_came_before(original, name, number):
     patient, person = PatientId("urn:oid:1.2.3", number), Person(name, name, date(1950, 1, 1), deceased=False)
-    (report,) = READER.read(writer.oru(original, patient, person, order=name)).facts
+    (report,) = READER.read(exam_oru.oru(original, patient, person, order=name)).facts
     assert (report.exam, report.patient, report.person) == (original, patient, person)
     assert report.key == f"PERIMETER|{name}"

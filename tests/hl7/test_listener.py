@@ -14,8 +14,8 @@ import hl7.mllp
 import pytest
 from structlog.testing import capture_logs
 
-from gateway.hl7 import client
-from gateway.hl7.framing import frame
+from gateway.delivery import mllp_client
+from gateway.formats.hl7.framing import frame
 from gateway.store import record
 from gateway.store.database import StoreUnavailable
 from tests.hl7.messages import eye, md, msh, obx, oru, pid, points
@@ -229,7 +229,7 @@ def test_a_held_message_that_is_accepted_raises_an_alert_without_patient_data(st
 
 
 def test_our_client_reads_errors_and_both_enhanced_acks(listener):
-    with client.Client("127.0.0.1", listener.port) as sender:
+    with mllp_client.Client("127.0.0.1", listener.port) as sender:
         assert sender.send(numbered(1, f15="AL", f16="AL")) == ("AA", "M1", [])
         assert sender.send(numbered(2, f15="NE", f16="NE")) is None
         for version in "2.3", "2.5.1":
@@ -249,7 +249,7 @@ def receiver(*writes):
     with socket.create_server(("127.0.0.1", 0)) as server:
         thread = threading.Thread(target=answer)
         thread.start()
-        with client.Client(*server.getsockname()) as sender:
+        with mllp_client.Client(*server.getsockname()) as sender:
             yield sender
         thread.join()
 
@@ -258,7 +258,7 @@ def test_our_client_waits_for_the_whole_ack_of_its_own_message():
     stale, own = (frame(f"{msh(f9='ACK')}\rMSA|{answer}\r".encode()) for answer in ("AA|M0", "AE|M1"))
     with receiver(stale, own[:1], own[1:]) as sender:
         assert sender.send(oru()).code == "AE"
-    with receiver(stale) as sender, pytest.raises(client.NoAnswer, match="closed"):
+    with receiver(stale) as sender, pytest.raises(mllp_client.NoAnswer, match="closed"):
         sender.send(oru())
 
 
@@ -271,10 +271,10 @@ def test_tls_takes_only_clients_with_a_certificate(start, tmp_path):
     context.load_cert_chain(cert, key)
     context.verify_mode = ssl.CERT_REQUIRED
     port = start(ssl=context).port
-    with client.Client("127.0.0.1", port, client.tls(cert, cert, key)) as sender:
+    with mllp_client.Client("127.0.0.1", port, mllp_client.tls(cert, cert, key)) as sender:
         assert sender.send(with_document(500_000)).accepted
-    for refused in client.tls(cert, None, None), client.tls(None, cert, key), None:
-        with client.Client("127.0.0.1", port, refused) as sender, pytest.raises(client.NoAnswer):
+    for refused in mllp_client.tls(cert, None, None), mllp_client.tls(None, cert, key), None:
+        with mllp_client.Client("127.0.0.1", port, refused) as sender, pytest.raises(mllp_client.NoAnswer):
             sender.send(oru())
 
 

@@ -4,9 +4,9 @@ from datetime import date, datetime, timedelta, timezone
 
 import pytest
 
-from gateway.hl7.mapping import BadMapping
-from gateway.hl7.reader import Reader
-from gateway.identity import PatientId
+from gateway.formats.hl7.mapping import BadMapping
+from gateway.formats.hl7.reader import Reader
+from gateway.record.identity import PatientId
 from gateway.settings import Settings
 from ml.clinical.exams import NOT_SEEN, Exam, Eye, Strategy
 from ml.clinical.grids import BLIND_SPOT, GRIDS, Pattern

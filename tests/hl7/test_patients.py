@@ -4,9 +4,9 @@ from datetime import date
 
 import pytest
 
-from gateway.facts import Demographics, Merge
-from gateway.identity import PatientId
-from gateway.messages import State
+from gateway.record.facts import Demographics, Merge
+from gateway.record.identity import PatientId
+from gateway.record.messages import State
 from ml.clinical.exams import Eye, Operation
 from tests.hl7.messages import charts, join, msh, oru, pid, problem, read, segment
 

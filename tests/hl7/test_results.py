@@ -2,11 +2,11 @@
 
 from datetime import UTC, date, datetime
 
-from gateway.hl7 import conformance, results
-from gateway.hl7.message import parse
-from gateway.identity import PatientId
-from gateway.messages import State
-from gateway.results import Result, Version
+from gateway.formats.hl7 import conformance, result_oru
+from gateway.formats.hl7.message import parse
+from gateway.record.identity import PatientId
+from gateway.record.messages import State
+from gateway.record.results import Result, Version
 from ml.clinical.exams import Eye
 from ml.results import Assessment, Flag, FlagCode, Interval, Level, Model, Risk
 from tests.hl7.messages import read
@@ -37,7 +37,7 @@ def segments(body, name):
 
 
 def test_a_result_is_a_standard_oru_with_risks_in_percent():
-    body = results.oru(version())
+    body = result_oru.oru(version())
     values = {obx.text(3): obx.text(5) for obx in segments(body, "OBX")}
     assert conformance.violations(parse(body)) == []
     assert (values["EYE"], values["SUMMARY"]) == ("8966001", ASSESSMENT.summary)
@@ -46,24 +46,24 @@ def test_a_result_is_a_standard_oru_with_risks_in_percent():
 
 
 def test_later_versions_correct_the_first_and_a_withdrawal_has_no_values():
-    bodies = [results.oru(each) for each in (version(), version(2), version(3, withdrawn=True))]
+    bodies = [result_oru.oru(each) for each in (version(), version(2), version(3, withdrawn=True))]
     assert [(obr.text(3), obr.text(25)) for body in bodies for obr in segments(body, "OBR")] == [
         ("p1-os", status) for status in "FCX"
     ]
-    assert len({segments(body, "MSH")[0].text(10) for body in [*bodies, results.oru(version())]}) == 3
+    assert len({segments(body, "MSH")[0].text(10) for body in [*bodies, result_oru.oru(version())]}) == 3
     assert {(obx.text(5), obx.text(11)) for obx in segments(bodies[2], "OBX")} == {("", "W")}
 
 
 def test_nothing_shows_of_a_model_that_is_switched_off():
-    body = results.oru(version(), [Model.PROGRESSION]).lower()
+    body = result_oru.oru(version(), [Model.PROGRESSION]).lower()
     assert (b"rapid" in body, b"summary" in body, b"too-few-tests" in body) == (False, False, True)
 
 
 def test_a_result_sent_again_with_other_models_has_another_control_id():
-    bodies = results.oru(version()), results.oru(version(), [Model.PROGRESSION])
+    bodies = result_oru.oru(version()), result_oru.oru(version(), [Model.PROGRESSION])
     assert len({segments(body, "MSH")[0].text(10) for body in bodies}) == 2
 
 
 def test_our_own_result_is_skipped_when_it_echoes_back_under_another_sender():
-    reading = read(results.oru(version()).replace(b"|ISOPTER|", b"|ENGINE|"))
+    reading = read(result_oru.oru(version()).replace(b"|ISOPTER|", b"|ENGINE|"))
     assert (reading.state, "own result" in reading.skipped) == (State.SKIPPED, True)

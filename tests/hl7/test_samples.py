@@ -8,12 +8,12 @@ import pytest
 from hl7apy.exceptions import HL7apyException
 from hl7apy.parser import parse_segment
 
-from gateway.facts import Demographics, Merge
-from gateway.findings import Unreadable
-from gateway.hl7 import acks, files
-from gateway.hl7.message import MAX_FIELD, parse
-from gateway.hl7.reader import Reader
-from gateway.hl7.text import decode
+from gateway.formats.hl7 import acks, files
+from gateway.formats.hl7.message import MAX_FIELD, parse
+from gateway.formats.hl7.reader import Reader
+from gateway.formats.hl7.text import decode
+from gateway.record.facts import Demographics, Merge
+from gateway.record.findings import Unreadable
 from gateway.settings import Settings
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "hl7"
@@ -38,7 +38,7 @@ def samples():
 def test_every_sample_gets_the_right_answer_and_none_yields_an_exam():
     reader, wrong = Reader(Settings()), []
     for row, bodies, short in samples():
-        outcomes = [reader.outcome(body) for body in bodies]
+        outcomes = [reader.parse(body) for body in bodies]
         event = row["type"][4:7]
         update = event in ("A08", "A31") or row["file"] in DEATHS
         kinds = {Merge} if event in ("A40", "A47") else {Demographics} if update else set()

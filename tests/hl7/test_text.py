@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.findings import Unreadable
-from gateway.hl7 import acks, files
-from gateway.hl7.framing import Framer, frame
-from gateway.hl7.layouts import COMPILED_AFTER
-from gateway.hl7.message import parse
-from gateway.hl7.reader import Reader
-from gateway.hl7.text import STANDARD, escape, recode, unescape
-from gateway.messages import State
+from gateway.formats.hl7 import acks, files
+from gateway.formats.hl7.framing import Framer, frame
+from gateway.formats.hl7.layouts import COMPILED_AFTER
+from gateway.formats.hl7.message import parse
+from gateway.formats.hl7.reader import Reader
+from gateway.formats.hl7.text import STANDARD, escape, recode, unescape
+from gateway.record.findings import Unreadable
+from gateway.record.messages import State
 from gateway.settings import Settings
 from tests.hl7.messages import exam, eye, md, msh, obr, obx, oru, pid, points, problem, read
 from tests.support.dialects import EXAMPLES, MAPPINGS
@@ -230,7 +230,7 @@ def test_no_damage_to_a_message_crashes_the_framer_the_reader_or_the_ack(rounds=
     seeds += [oru(*others, header=msh(f9=f"ADT^{event}")) for event in ("A08", "A40")]
     for _ in range(rounds):
         for body, _, _ in frames([frame(mutated(chance, chance.choice(seeds)))]):
-            outcome = reader.outcome(body)
+            outcome = reader.parse(body)
             assert "207" not in [found.code for found in outcome.reading.problems], body
             for reply in acks.answers(outcome):
                 assert frames([frame(reply)]) == [(reply, True, False)]

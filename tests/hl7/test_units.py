@@ -2,8 +2,8 @@
 
 import pytest
 
-from gateway import units, words
-from gateway.findings import Unreadable
+from gateway.record.findings import Unreadable
+from gateway.terminology import synonyms, units
 from ml.clinical.exams import Eye, Strategy
 
 
@@ -59,15 +59,15 @@ def test_what_does_not_fit_or_is_ambiguous_is_refused(name, text, unit):
     ],
 )
 def test_the_words_for_eyes(texts, eyes):
-    assert {words.eyes(text) for text in texts} == {eyes}
+    assert {synonyms.eyes(text) for text in texts} == {eyes}
 
 
 def test_the_more_specific_name_wins():
-    assert [words.pattern(text) for text in ("Central 24-2C", "24-2", "C-30-2", "60-4")] == [
+    assert [synonyms.pattern(text) for text in ("Central 24-2C", "24-2", "C-30-2", "60-4")] == [
         "24-2C",
         "24-2",
         "30-2",
         None,
     ]
-    named = [words.strategy(text) for text in ("SITA-Faster", "SITA Fast", "SITA-SWAP", "SITA")]
+    named = [synonyms.strategy(text) for text in ("SITA-Faster", "SITA Fast", "SITA-SWAP", "SITA")]
     assert named == [Strategy.SITA_FASTER, Strategy.SITA_FAST, Strategy.SWAP, None]

@@ -4,8 +4,8 @@ from itertools import permutations
 
 import pytest
 
-from gateway.facts import Status
-from gateway.messages import State
+from gateway.record.facts import Status
+from gateway.record.messages import State
 from tests.hl7.messages import (
     SENS,
     charted,

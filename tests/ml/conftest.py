@@ -1,13 +1,13 @@
 import pytest
 
 from ml.assess import assess
-from ml.models.bundle import Bundle
+from ml.models.bundle import ModelBundle
 from tests.ml.eyes import history
 
 
 @pytest.fixture(scope="session")
 def bundle():
-    return Bundle.load()
+    return ModelBundle.load()
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from ml.clinical.exams import MEASURES, Exam, Eye, History, Strategy
 from ml.clinical.grids import BLIND_SPOT, GRIDS, Pattern
 from ml.clinical.indices import total_deviation
 from ml.errors import IsopterError
-from ml.models.bundle import Bundle
+from ml.models.bundle import ModelBundle
 from ml.models.encode import encode
 from ml.results import Assessment, FlagCode, Interval, Level, Model, PointIntervals
 from ml.selection import select
@@ -55,14 +55,14 @@ def test_a_left_eye_gets_the_numbers_of_its_mirrored_right_eye(eyes, bundle):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_the_gpu_gives_the_cpus_results(eyes):
-    assert assess(eyes, Bundle.load(device="cuda")) == assess(eyes, Bundle.load(device="cpu"))
+    assert assess(eyes, ModelBundle.load(device="cuda")) == assess(eyes, ModelBundle.load(device="cpu"))
 
 
 def test_the_models_keep_to_their_device_and_never_wait_for_it(eyes, bundle):
     """The meta device has no values, so reading one fails there, as does mixing in a tensor on the CPU."""
     batch = encode([select(eye) for eye in eyes])
     with torch.inference_mode():
-        parts = Bundle.load(device="meta").predictor(batch, [1, 2])
+        parts = ModelBundle.load(device="meta").predictor(batch, [1, 2])
     expected = bundle.predictor.predict(batch, [1, 2])._asdict()
     assert {name: (part.device.type, part.dtype, part.shape) for name, part in parts.items()} == {
         name: ("meta", torch.float64, part.shape) for name, part in expected.items()

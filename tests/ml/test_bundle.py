@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ml.assess import assess
-from ml.models.bundle import MANIFEST, WEIGHTS, Bundle, BundleError, pack, read_files
+from ml.models.bundle import MANIFEST, WEIGHTS, BundleError, ModelBundle, pack, read_files
 from ml.models.predictor import Predictor
 from tests.ml.eyes import ARCUATE, field, history, reading
 
@@ -29,7 +29,7 @@ def recorded_numbers(bundle):
 def test_a_bundle_of_format_1_still_gives_the_numbers_that_it_gave():
     """If this fails, the features or networks changed their meaning: raise `bundle.FORMAT`."""
     recorded = json.loads((FORMAT_1 / "recorded.json").read_text())
-    for name, values in recorded_numbers(Bundle.load(FORMAT_1)).items():
+    for name, values in recorded_numbers(ModelBundle.load(FORMAT_1)).items():
         assert values == pytest.approx(recorded[name], abs=1e-3)
 
 
@@ -41,7 +41,7 @@ def repacked(change):
     predictor = Predictor()
     with torch.no_grad():
         change(predictor)
-    return pack(predictor, Bundle.load().manifest.provenance)
+    return pack(predictor, ModelBundle.load().manifest.provenance)
 
 
 @pytest.mark.parametrize(
@@ -61,9 +61,9 @@ def repacked(change):
 )
 def test_a_corrupt_or_mismatched_bundle_is_refused(damage, words):
     with pytest.raises(BundleError, match=words):
-        Bundle.from_files(read_files() | damage())
+        ModelBundle.from_files(read_files() | damage())
 
 
 def test_a_folder_without_a_bundle_is_refused(tmp_path):
     with pytest.raises(BundleError, match="not a model bundle"):
-        Bundle.load(tmp_path)
+        ModelBundle.load(tmp_path)

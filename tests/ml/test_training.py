@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from gateway.settings import Settings
-from gateway.store import bundles
+from gateway.store import model_bundles
 from gateway.store.database import Database
 from isopter.cli import app
 from ml.assess import assess
 from ml.clinical.grids import Pattern
 from ml.errors import IsopterError
-from ml.models.bundle import WEIGHTS, Bundle, BundleError, read_files, write_files
+from ml.models.bundle import WEIGHTS, BundleError, ModelBundle, read_files, write_files
 from ml.simulate import clinic, cohort, fields
 from ml.training import cases, central_cases
 from ml.training.evaluation import evaluate
@@ -60,8 +60,8 @@ def tuned(table):
 
 
 def test_fine_tuning_writes_a_new_bundle_that_says_where_it_came_from(tuned, bundle, patients):
-    provenance = Bundle.load(tuned).manifest.provenance
-    assert provenance.tuned_from == bundle.version != Bundle.load(tuned).version
+    provenance = ModelBundle.load(tuned).manifest.provenance
+    assert provenance.tuned_from == bundle.version != ModelBundle.load(tuned).version
     assert provenance.trained_on.patients == sum(share(patient) is Share.TRAIN for patient, _ in patients)
     assert not provenance.central_validated
 
@@ -77,7 +77,7 @@ def test_real_pairs_among_the_validation_patients_lift_the_preliminary_mark(bund
     names = [name for name in map(str, range(999)) if share(name) is Share.VALIDATION]
     training = [name for name in map(str, range(999)) if share(name) is Share.TRAIN]
     patients = [*zip(names, (paired * 20)[:20], strict=False), *zip(training, eyes[:50], strict=False)]
-    provenance = Bundle.from_files(train(patients, 0, EFFORT, bundle)).manifest.provenance
+    provenance = ModelBundle.from_files(train(patients, 0, EFFORT, bundle)).manifest.provenance
     assert provenance.validated_on.central_pairs >= 50
     assert provenance.central_validated
 
@@ -86,7 +86,7 @@ def test_a_clinic_with_md_alone_and_no_ages_can_train_from_scratch_and_evaluate(
     rng = np.random.default_rng(0)
     series = [[indices(year, rng.normal(-3 - 0.5 * year, 0.5)) for year in range(6)] for _ in range(70)]
     patients = [(str(number), history(exams, birth_date=None)) for number, exams in enumerate(series)]
-    trained = Bundle.from_files(train(patients, 0, 0.01))
+    trained = ModelBundle.from_files(train(patients, 0, 0.01))
     assert assess([history([indices(0, -3.0)])], trained)[0].md_rate.estimate < -0.2
     assert "MD from 3 fields" in evaluate(patients[:10], trained, tmp_path, effort=EFFORT)
 
@@ -130,17 +130,17 @@ def test_bundles_are_activated_listed_and_rolled_back_and_a_corrupt_one_is_refus
     tuned, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("ISOPTER_DATA_DIR", str(tmp_path))
-    db, version = Database.open(Settings()), Bundle.load(tuned).version
+    db, version = Database.open(Settings()), ModelBundle.load(tuned).version
     isopter("models", "activate", tuned)
     assert f"* {version}" in isopter("models", "list")
 
     write_files(read_files(tuned) | {WEIGHTS: b"cut short"}, tmp_path / "broken")
     with pytest.raises(BundleError):
         isopter("models", "activate", tmp_path / "broken")
-    assert (bundles.active(db), bundles.listing(db)) == (version, [version])
+    assert (model_bundles.active(db), model_bundles.listing(db)) == (version, [version])
 
     isopter("models", "rollback")
-    assert bundles.active(db) is None
+    assert model_bundles.active(db) is None
     isopter("models", "activate", version)
-    assert bundles.active(db) == version
+    assert model_bundles.active(db) == version
     db.close()

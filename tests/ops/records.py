@@ -11,17 +11,27 @@ from pathlib import Path
 import msgspec
 import sqlalchemy as sa
 
-from gateway.facts import Baseline, Demographics, Exclusion, Merge, Procedure, Report, Review, Unmerge, Unread
-from gateway.identity import PatientId, Person
-from gateway.messages import Problem
-from gateway.results import Destination
+from gateway.record.facts import (
+    Baseline,
+    Demographics,
+    ExamReport,
+    Exclusion,
+    Merge,
+    Procedure,
+    Review,
+    Unmerge,
+    Unread,
+)
+from gateway.record.identity import PatientId, Person
+from gateway.record.messages import Problem
+from gateway.record.results import Destination
 from gateway.settings import Settings
 from gateway.store import (
     audit,
     backup,
-    bundles,
     charts,
     migrations,
+    model_bundles,
     notes,
     record,
     resources,
@@ -51,7 +61,10 @@ def fill(db):
     exams = [exam for history in next(iter(clinic(1, 0, date(2024, 1, 1)))) for exam in history.exams]
     operation = Surgery(Eye.OD, DAY, next(iter(Operation)), "Trabeculectomy")
     facts = [
-        *(Report(patient=A, at=at(0), key=f"A{n}", exam=exam, person=person) for n, exam in enumerate(exams)),
+        *(
+            ExamReport(patient=A, at=at(0), key=f"A{n}", exam=exam, person=person)
+            for n, exam in enumerate(exams)
+        ),
         Demographics(patient=A, at=at(1), person=person),
         Procedure(patient=A, at=at(1), key="P", surgery=operation),
         report("B1", patient=B),
@@ -78,7 +91,7 @@ def fill(db):
         connection.execute(
             sent.values(delivered=outbox.c.revision, remote={"server": "https://fhir.example"})
         )
-    bundles.add(db, "example", {"manifest.json": b"{}"})
+    model_bundles.add(db, "example", {"manifest.json": b"{}"})
     tokens.create(db, "engine", [tokens.Scope.SEND])
     audit.record(db, "reviewer", "read", [A.id])
     notes.put(db, "example", {"text": "é\t\\", "nothing": None})

@@ -14,9 +14,9 @@ from fastapi.routing import iter_route_contexts
 
 from gateway.settings import Settings
 from gateway.store import audit, record, tokens
-from gateway.web import access
-from gateway.web.access import Caller, Scope, require
-from gateway.web.credentials import Guesses
+from gateway.web.auth import access
+from gateway.web.auth.access import Caller, Scope, require
+from gateway.web.auth.credentials import Guesses
 from ml.errors import IsopterError
 from tests.support.facts import A, B, arrival, report
 

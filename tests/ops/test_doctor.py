@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from gateway import replay
 from gateway.doctor import CHECKS, Level, examine
+from gateway.ingest import replay
 from gateway.settings import Settings
 from tests.ops.certificates import Certificate
 from tests.support.programs import free_port

@@ -3,12 +3,12 @@ from datetime import date
 
 import pytest
 
-from gateway.facts import Merge, Status, Unmerge, Unread
-from gateway.identity import Authorities, PatientId, Person
-from gateway.mentions import Mentions
-from gateway.messages import Arrival, Format, Problem
-from gateway.readers import Readers
-from gateway.replay import Replay
+from gateway.formats.patient_search import PatientSearch
+from gateway.formats.registry import Readers
+from gateway.ingest.replay import Replay
+from gateway.record.facts import Merge, Status, Unmerge, Unread
+from gateway.record.identity import Authorities, PatientId, Person
+from gateway.record.messages import Arrival, Format, Problem
 from gateway.settings import Settings
 from gateway.store import audit, charts, erasure, record, resources, results
 from gateway.store.messages import Selection, bodies, find
@@ -187,5 +187,7 @@ def subject(**given):
     ],
 )
 def test_a_number_counts_only_where_a_patient_is_named(format, body, named):
-    mentions = Mentions([PatientId("HOSPITAL", "27")], ["file:Patient/abc"], ["HOSPITAL", "CLINIC"], NAMES)
+    mentions = PatientSearch(
+        [PatientId("HOSPITAL", "27")], ["file:Patient/abc"], ["HOSPITAL", "CLINIC"], NAMES
+    )
     assert mentions.found(format, body) is named

@@ -7,7 +7,7 @@ import pytest
 from pynetdicom import AE
 from pynetdicom.sop_class import Verification
 
-from gateway.security import Security
+from gateway.runtime.security import Security
 from ml.errors import IsopterError
 from tests.ops.certificates import Certificate
 from tests.support import fhir_input

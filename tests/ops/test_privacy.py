@@ -14,9 +14,9 @@ import redis
 from prometheus_client.parser import text_string_to_metric_families
 from pynetdicom import AE
 
-from gateway.dicom.settings import OPV
-from gateway.hl7.writer import oru
-from gateway.identity import PatientId, Person
+from gateway.formats.dicom.settings import OPV
+from gateway.formats.hl7.exam_oru import oru
+from gateway.record.identity import PatientId, Person
 from gateway.store import messages, tokens
 from tests.support import fhir_input
 from tests.support.gateway import Gateway

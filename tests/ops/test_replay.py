@@ -4,10 +4,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from gateway import replay
-from gateway.facts import Merge
-from gateway.hl7.reader import Reader
-from gateway.messages import Arrival, Format
+from gateway.formats.hl7.reader import Reader
+from gateway.ingest import replay
+from gateway.record.facts import Merge
+from gateway.record.messages import Arrival, Format
 from gateway.settings import Settings
 from gateway.store import audit, charts, messages, record, results
 from gateway.store.messages import Selection

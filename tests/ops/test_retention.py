@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from gateway.messages import Problem
+from gateway.record.messages import Problem
 from gateway.store import audit, record, retention
 from gateway.store.messages import bodies, stored_facts
 from gateway.store.schema import messages, outbox

@@ -7,9 +7,9 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
-from gateway.facts import Fact
+from gateway.record.facts import Fact
 from gateway.settings import Settings
-from gateway.store import backup, filing, health, migrations, record
+from gateway.store import backup, health, message_rows, migrations, record
 from gateway.store.database import Database
 from gateway.store.schema import facts, metadata
 from ml.errors import IsopterError
@@ -72,5 +72,5 @@ def test_the_record_of_every_release_opens_whole(db, stored, tmp_path):
 def test_the_newest_stored_record_has_every_kind_of_fact(sqlite, tmp_path):
     backup.restore(FIXTURES / f"record-{migrations.REVISION}.backup", sqlite, tmp_path)
     with sqlite.read() as connection:
-        kinds = {type(filing.decode_fact(fact)) for fact in connection.scalars(sa.select(facts.c.fact))}
+        kinds = {type(message_rows.decode_fact(fact)) for fact in connection.scalars(sa.select(facts.c.fact))}
     assert kinds == set(get_args(Fact))

@@ -9,7 +9,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from gateway.store import audit
-from gateway.web import issuers, signatures
+from gateway.web.auth import issuers, signatures
 from ml.errors import IsopterError
 
 AUDIENCE = "https://isopter.example/fhir"

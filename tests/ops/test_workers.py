@@ -9,10 +9,10 @@ import redis
 import structlog
 from kombu.exceptions import OperationalError
 
+from gateway.runtime.broker import JobName, celery_app
 from gateway.store import record, results
 from gateway.store.status import status
-from gateway.wake import JobName, celery_app
-from ml.models.bundle import Bundle, pack, write_files
+from ml.models.bundle import ModelBundle, pack, write_files
 from tests.ops.certificates import Certificate
 from tests.support.facts import A, arrival, report
 from tests.support.gateway import Process, environment
@@ -27,10 +27,10 @@ def versions(db):
 def test_workers_switch_bundles_unrestarted_and_a_redelivered_job_doubles_nothing(
     sqlite, settings, isopter, redis_url, tmp_path
 ):
-    folder, predictor = tmp_path / "bundle", Bundle.load().predictor
+    folder, predictor = tmp_path / "bundle", ModelBundle.load().predictor
     next(predictor.parameters()).data += 0.01
-    write_files(pack(predictor, Bundle.load().manifest.provenance), folder)
-    shipped, other = Bundle.load().version, Bundle.load(folder).version
+    write_files(pack(predictor, ModelBundle.load().manifest.provenance), folder)
+    shipped, other = ModelBundle.load().version, ModelBundle.load(folder).version
     env = environment(data_dir=settings.data_dir, broker_url=redis_url)
     workers = [Process(["worker"], env, tmp_path / f"{name}.log") for name in ("one", "two")]
 

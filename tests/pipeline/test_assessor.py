@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.chart import fold
-from gateway.facts import Demographics, Exclusion, Merge, Report, Review, Unmerge
-from gateway.identity import Person
-from gateway.results import TaskState, eye_id, flags_for_review
+from gateway.record.chart import fold
+from gateway.record.facts import Demographics, ExamReport, Exclusion, Merge, Review, Unmerge
+from gateway.record.identity import Person
+from gateway.record.results import TaskState, eye_id, flags_for_review
 from gateway.settings import Settings
-from gateway.store import bundles, charts, parked, record, results
+from gateway.store import charts, model_bundles, parked, record, results
 from gateway.store.database import Database
 from gateway.store.queue import MAX_ATTEMPTS
 from gateway.store.schema import patients
@@ -37,7 +37,7 @@ def send(db, *said):
 
 
 def series(patient, exams):
-    return [Report(patient=patient, key=f"{e.eye}{e.day}", exam=e, person=PERSON) for e in exams]
+    return [ExamReport(patient=patient, key=f"{e.eye}{e.day}", exam=e, person=PERSON) for e in exams]
 
 
 def result(db, patient, eye=Eye.OD):
@@ -125,8 +125,8 @@ def test_an_eye_last_tested_years_ago_opens_no_task(db):
 def test_a_corrupt_bundle_is_refused_and_the_old_one_keeps_serving(db):
     assessor = Assessor(db)
     serving = assessor.bundle.version
-    bundles.add(db, "broken", {"manifest.json": b"{"})
-    bundles.activate(db, "broken")
+    model_bundles.add(db, "broken", {"manifest.json": b"{"})
+    model_bundles.activate(db, "broken")
     record.commit(db, [arrival(report())])
     assessor.run()
     assert result(db, A).assessment.bundle == serving

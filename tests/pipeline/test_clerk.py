@@ -24,7 +24,7 @@ def gateway(request, tmp_path):
 
 
 def test_messages_that_a_killed_clerk_held_are_stored_once_and_answered(gateway):
-    clerk = gateway.child("gateway.clerk")
+    clerk = gateway.child("gateway.ingest.commit_process")
     clerk.suspend()
     messages = orus(new_patient(), fields(12))
     with ThreadPoolExecutor(24) as senders:
@@ -49,7 +49,7 @@ def test_a_fhir_resource_passes_through_the_clerk_whole(gateway):
 
 
 def test_the_clerk_shows_no_password_and_does_not_outlive_a_killed_gateway(gateway):
-    clerk = gateway.child("gateway.clerk")
+    clerk = gateway.child("gateway.ingest.commit_process")
     assert "a-password" not in " ".join(clerk.cmdline())
     gateway.process.kill()
 

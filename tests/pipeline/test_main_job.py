@@ -7,7 +7,7 @@ import msgspec
 import psutil
 import pytest
 
-from gateway.results import eye_id
+from gateway.record.results import eye_id
 from gateway.store import results
 from ml.clinical.exams import Eye
 from tests.support.orus import accepted, adt_merge, fields, new_patient, orus, risk

@@ -1,4 +1,4 @@
-from gateway.identity import PatientId
+from gateway.record.identity import PatientId
 from gateway.store import parked, record, results
 from gateway.store.queue import MAX_ATTEMPTS, PATIENTS
 from gateway.store.status import status

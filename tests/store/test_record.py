@@ -4,9 +4,9 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from gateway.facts import Report, Unread
-from gateway.identity import PatientId
-from gateway.messages import Problem, Reading, State
+from gateway.record.facts import ExamReport, Unread
+from gateway.record.identity import PatientId
+from gateway.record.messages import Problem, Reading, State
 from gateway.store import charts, messages, parked, record, schema
 from gateway.store.messages import Selection
 from gateway.store.status import status
@@ -44,7 +44,7 @@ def test_large_bodies_are_stored_whole_beside_small_ones(db):
 def test_a_time_keeps_the_offset_that_it_was_sent_with(db):
     late = datetime.fromisoformat("2024-03-01T23:30:00-06:00")
     exam = Exam(Eye.OD, late.date(), late, {"iop": 21.0})
-    record.commit(db, [arrival(Report(patient=A, key="K", exam=exam))])
+    record.commit(db, [arrival(ExamReport(patient=A, key="K", exam=exam))])
     (entry,) = charts.load(db, [A.id])[A.id].exams
     assert entry.exam.time.isoformat() == "2024-03-01T23:30:00-06:00"
 

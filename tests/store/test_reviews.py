@@ -4,8 +4,8 @@ from datetime import date, timedelta
 
 import pytest
 
-from gateway.facts import Report, Review
-from gateway.results import TaskState, flags_for_review
+from gateway.record.facts import ExamReport, Review
+from gateway.record.results import TaskState, flags_for_review
 from gateway.store import record, results
 from ml.clinical.exams import Eye
 from ml.results import NEEDS_REVIEW
@@ -24,7 +24,7 @@ def test_a_flag_that_goes_and_comes_back_opens_the_task_until_the_next_review(db
         return results.history(db, f"{A.id}-od")[0].result
 
     def send(some):
-        record.commit(db, [arrival(Report(patient=A, key=str(exam.day), exam=exam)) for exam in some])
+        record.commit(db, [arrival(ExamReport(patient=A, key=str(exam.day), exam=exam)) for exam in some])
 
     def review(minute, newest):
         # Of every flag and of no MD, so that nothing else can open the Task.

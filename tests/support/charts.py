@@ -4,8 +4,8 @@ from datetime import date
 
 from hypothesis import strategies as st
 
-from gateway.facts import Demographics, Merge, Status
-from gateway.identity import Person
+from gateway.record.facts import Demographics, Merge, Status
+from gateway.record.identity import Person
 from ml.clinical.exams import Eye
 from tests.support.facts import DAY, A, B, C, at, field, patch, report, withdrawal
 

@@ -8,9 +8,9 @@ from functools import cache
 import httpx
 from msgspec.structs import replace
 
-from gateway.hl7.writer import oru
-from gateway.identity import PatientId, Person
-from gateway.results import eye_id
+from gateway.formats.hl7.exam_oru import oru
+from gateway.record.identity import PatientId, Person
+from gateway.record.results import eye_id
 from gateway.settings import Settings
 from gateway.store import charts, results, tokens
 from gateway.store.database import Database

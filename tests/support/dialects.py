@@ -3,7 +3,7 @@
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
-from gateway.findings import as_tested
+from gateway.record.findings import as_tested
 from ml.clinical.exams import Eye, Kind
 from ml.clinical.grids import BLIND_SPOT, GRIDS
 

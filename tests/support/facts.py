@@ -3,10 +3,10 @@
 import itertools
 from datetime import UTC, date, datetime, time, timedelta
 
-from gateway.facts import Report, Status
-from gateway.findings import Findings
-from gateway.identity import PatientId
-from gateway.messages import Arrival, Format, Reading
+from gateway.record.facts import ExamReport, Status
+from gateway.record.findings import Findings
+from gateway.record.identity import PatientId
+from gateway.record.messages import Arrival, Format, Reading
 from ml.clinical.exams import Exam, Eye
 from ml.clinical.grids import Pattern
 
@@ -26,11 +26,11 @@ def field(md=-2.0, eye=Eye.OD, day=DAY, hour=9, **others):
 
 def report(key="K", md=-2.0, patient=A, minute=0, status=Status.FINAL, person=None, reported=None, **exam):
     details = {"patient": patient, "at": at(minute), "person": person, "reported": reported}
-    return Report(key=key, status=status, exam=field(md, **exam), **details)
+    return ExamReport(key=key, status=status, exam=field(md, **exam), **details)
 
 
 def patch(key="K", patient=A, minute=1, status=Status.CORRECTED, **findings):
-    return Report(patient=patient, at=at(minute), key=key, status=status, patch=Findings(**findings))
+    return ExamReport(patient=patient, at=at(minute), key=key, status=status, patch=Findings(**findings))
 
 
 def withdrawal(key="K", patient=A, minute=2, **findings):

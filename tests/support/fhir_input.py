@@ -4,9 +4,9 @@ import json
 import uuid
 
 from fhir_profiles import CANONICAL
-from gateway.chart import fold
-from gateway.fhir.reader import Reader
-from gateway.identity import PatientId
+from gateway.formats.fhir.reader import Reader
+from gateway.record.chart import fold
+from gateway.record.identity import PatientId
 from gateway.settings import Settings
 
 SCT, LOINC = "http://snomed.info/sct", "http://loinc.org"

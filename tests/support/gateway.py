@@ -94,7 +94,7 @@ class Gateway(Process):
             return self.http.get("/readyz").status_code == 200
 
     def child(self, module):
-        """Its child process that runs "workers.embedded" or "gateway.clerk", once there is one."""
+        """Its child process that runs this module, once there is one."""
 
         def running():
             with contextlib.suppress(psutil.NoSuchProcess):

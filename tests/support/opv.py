@@ -6,9 +6,9 @@ from pydicom import Dataset
 from pydicom.dataset import FileMetaDataset
 from pydicom.uid import ExplicitVRLittleEndian, generate_uid
 
-from gateway.codes import PATTERNS, STRATEGIES, code_for
-from gateway.dicom.settings import OPV
-from gateway.findings import as_tested
+from gateway.formats.dicom.settings import OPV
+from gateway.record.findings import as_tested
+from gateway.terminology.codes import PATTERNS, STRATEGIES, code_for
 from ml.clinical.exams import Eye, Strategy
 from ml.clinical.grids import Pattern
 

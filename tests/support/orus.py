@@ -4,8 +4,8 @@ import random
 import uuid
 from datetime import date, timedelta
 
-from gateway.hl7.writer import oru
-from gateway.identity import PatientId, Person
+from gateway.formats.hl7.exam_oru import oru
+from gateway.record.identity import PatientId, Person
 from ml.clinical.exams import Exam, Eye, Sex
 from ml.clinical.grids import BLIND_SPOT, Pattern
 

@@ -4,9 +4,9 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from gateway.files import Files
+from gateway.formats.tables.files import Spelling
+from gateway.ingest.files import Files
 from gateway.settings import Settings
-from gateway.tables.files import Spelling
 
 
 @dataclass

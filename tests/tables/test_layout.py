@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from gateway.files import read_histories
+from gateway.ingest.files import read_histories
 from ml.clinical.exams import Eye, Sex
 from ml.clinical.grids import Pattern
 

@@ -7,8 +7,8 @@ from datetime import date
 import pytest
 from playwright.sync_api import expect
 
-from gateway.hl7.writer import oru
-from gateway.results import TaskState
+from gateway.formats.hl7.exam_oru import oru
+from gateway.record.results import TaskState
 from ml.clinical.exams import Exam, Eye
 from ml.simulate.patients import Story
 from tests.support.console import falling

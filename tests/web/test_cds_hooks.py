@@ -2,8 +2,8 @@ import uuid
 
 import httpx
 
-from gateway.hl7.writer import oru
-from gateway.identity import PatientId
+from gateway.formats.hl7.exam_oru import oru
+from gateway.record.identity import PatientId
 from ml.clinical.exams import Eye
 from tests.support.console import falling
 from tests.support.gateway import Gateway

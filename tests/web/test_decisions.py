@@ -6,7 +6,7 @@ import httpx
 import pytest
 from msgspec.structs import replace
 
-from gateway.results import TaskState
+from gateway.record.results import TaskState
 from gateway.store import audit
 from tests.support.console import falling
 

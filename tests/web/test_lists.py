@@ -7,12 +7,12 @@ import pytest
 from fastapi.testclient import TestClient
 from msgspec.structs import replace
 
-from gateway import quality
-from gateway.facts import Procedure, Report
-from gateway.identity import PatientId, Person
-from gateway.messages import Arrival, Format, Problem, Reading, State
-from gateway.results import Result, eye_id, task_state
-from gateway.scoring import Event, Target
+from gateway.monitoring import quality
+from gateway.monitoring.scoring import Event, Target
+from gateway.record.facts import ExamReport, Procedure
+from gateway.record.identity import PatientId, Person
+from gateway.record.messages import Arrival, Format, Problem, Reading, State
+from gateway.record.results import Result, eye_id, task_state
 from gateway.settings import Settings
 from gateway.store import charts, record, results, tokens, traffic, worklist
 from gateway.store.messages import Selection, find
@@ -43,7 +43,7 @@ FLAGGED = [Flag(FlagCode.PROGRESSION, "")]
 def store(db, number, exams, person=None, **said):
     """Add exams, and a result that says what the test chooses."""
     who = PatientId("HOSPITAL", number)
-    facts = [Report(patient=who, key=f"{number}{e.day}{e.pattern}", exam=e, person=person) for e in exams]
+    facts = [ExamReport(patient=who, key=f"{number}{e.day}{e.pattern}", exam=e, person=person) for e in exams]
     record.commit(db, [arrival(*facts)])
     lease, loaded = PATIENTS.claim(db, 10), charts.load(db, [who.id])
     chart = loaded[who.id]
@@ -123,7 +123,7 @@ def test_a_sender_is_quiet_only_against_its_own_habit(db):
             with db.write() as connection:
                 one = messages.update().where(messages.c.id == receipt.message_id)
                 connection.execute(one.values(received=now - timedelta(hours=back)))
-    record.commit(db, [arrival(Report(patient=PatientId("HOSPITAL", "1"), key="K", exam=falling()[0]))])
+    record.commit(db, [arrival(ExamReport(patient=PatientId("HOSPITAL", "1"), key="K", exam=falling()[0]))])
 
     found = {sender.name: sender for sender in traffic.senders(db)}
     assert [name for name, sender in found.items() if sender.quiet] == ["stopped"]

@@ -7,14 +7,14 @@ from datetime import date, timedelta
 import pytest
 from msgspec.structs import replace
 
-from gateway.facts import Report
-from gateway.files import Files
-from gateway.hl7.writer import oru
-from gateway.identity import PatientId
+from gateway.formats.hl7.exam_oru import oru
+from gateway.ingest.files import Files
+from gateway.record.facts import ExamReport
+from gateway.record.identity import PatientId
 from gateway.settings import Settings
 from gateway.store import parked, record, worklist
 from gateway.store.queue import PATIENTS
-from gateway.web.console.report import report
+from gateway.web.console.patient_report import report
 from ml.clinical.exams import Exam, Eye, Strategy
 from ml.clinical.grids import GRIDS, Pattern
 from ml.results import Flag, FlagCode
@@ -63,7 +63,7 @@ def test_an_exam_that_crashes_the_analysis_leaves_the_other_eye_and_can_be_exclu
     # No reader would let three points through as a 24-2.
     poison = Exam(Eye.OD, date.today() - timedelta(9), pattern=Pattern.P24_2, sensitivity=(1.0, 2.0, 3.0))
     poison = replace(poison, values={"md": -9})
-    record.commit(clinic.db, [arrival(Report(patient=patient.who, key="poison", exam=poison))])
+    record.commit(clinic.db, [arrival(ExamReport(patient=patient.who, key="poison", exam=poison))])
     (name,) = (e.observation_id for e in patient.chart.exams if e.exam.day == poison.day)
     exam, listed = f"{patient.url}/exams/{name}", f"/?q={patient.number}"
     for url in patient.url, f"{patient.url}/report":

@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 from matplotlib.image import imread
 from msgspec.structs import replace
 
-from gateway.chart import fold
-from gateway.facts import Baseline, Report
-from gateway.identity import PatientId, Person
+from gateway.record.chart import fold
+from gateway.record.facts import Baseline, ExamReport
+from gateway.record.identity import PatientId, Person
 from gateway.web.console import wording
 from gateway.web.console.drawing import fields
 from gateway.web.console.drawing.disc import disc
 from gateway.web.console.drawing.timeline import timelines
 from gateway.web.console.eye import views
-from gateway.web.console.report import report
+from gateway.web.console.patient_report import report
 from ml.clinical.exams import Exam, Eye
 from ml.clinical.grids import GRIDS, Pattern
 from ml.results import Assessment, Forecast, Interval
@@ -33,7 +33,7 @@ SIDES = [(Eye.OD, 1), (Eye.OS, -1)]
 
 def chart_of(exams, born=date(1950, 1, 1)):
     person = Person("Sample", "Patient", born)
-    return fold(Report(patient=WHO, key=str(n), exam=e, person=person) for n, e in enumerate(exams))[WHO]
+    return fold(ExamReport(patient=WHO, key=str(n), exam=e, person=person) for n, e in enumerate(exams))[WHO]
 
 
 def nasal_step(pattern):

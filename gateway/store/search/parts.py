@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from gateway.results import FLAG_MODELS, Version
+from gateway.record.results import FLAG_MODELS, Version
 from gateway.store.database import Database
 from gateway.store.results import version_of
 from gateway.store.schema import eyes, patients, results

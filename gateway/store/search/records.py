@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from gateway.identity import PatientId, Person
+from gateway.record.identity import PatientId, Person
 from gateway.store.database import Database
 from gateway.store.schema import facts, messages, patients
 from gateway.store.search.criteria import (

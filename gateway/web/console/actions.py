@@ -7,11 +7,11 @@ from fastapi import APIRouter, Form, HTTPException, Response
 from msgspec.structs import replace
 from pydantic import AwareDatetime, Field
 
-from gateway.chart import Chart
-from gateway.facts import Baseline, Decision, Exclusion, Review, Unmerge
-from gateway.results import eye_id, flags_for_review
+from gateway.record.chart import Chart
+from gateway.record.facts import Baseline, Decision, Exclusion, Review, Unmerge
+from gateway.record.results import eye_id, flags_for_review
 from gateway.store import record, results, worklist
-from gateway.web.access import Caller, Scope
+from gateway.web.auth.access import Caller, Scope
 from gateway.web.console import patient, replies
 from gateway.web.console.replies import Admin, Filled, Reviewer
 from gateway.web.context import Context, Gateway

@@ -7,14 +7,15 @@ from typing import Any, Literal
 from fastapi import APIRouter, HTTPException, Request
 from pydantic import BaseModel, Field
 
-from gateway.fhir.client import Client, Refused, ServerSettings, Unavailable
-from gateway.identity import Authorities
-from gateway.results import TaskState, Version, urgency
+from gateway.fhir_client.client import Client, Refused, ServerSettings
+from gateway.record.identity import Authorities
+from gateway.record.results import TaskState, Version, urgency
+from gateway.runtime.outbound import Unavailable
 from gateway.store import charts
+from gateway.web.auth.issuers import IssuerSettings
 from gateway.web.console import patient, wording
 from gateway.web.console.replies import Reader
 from gateway.web.context import Context, Gateway
-from gateway.web.issuers import IssuerSettings
 from ml.results import FlagCode
 
 router = APIRouter(prefix="/cds-services")

@@ -10,7 +10,7 @@ import numpy as np
 import structlog
 from msgspec.structs import replace
 
-from gateway.chart import Chart, ChartExam
+from gateway.record.chart import Chart, ChartExam
 from gateway.web.console import wording
 from ml.clinical.analysis import Field, analyse
 from ml.clinical.anatomy import sectors

@@ -6,14 +6,14 @@ from typing import Annotated
 from fastapi import APIRouter, Form, HTTPException, Query, Request, Response
 from msgspec.structs import replace
 
-from gateway.facts import Fact, Merge, Report, Unread
-from gateway.messages import Format, State
-from gateway.replay import Change, Replay
+from gateway.ingest.replay import Change, Replay
+from gateway.record.corrections import about
+from gateway.record.facts import ExamReport, Fact, Merge, Unread
+from gateway.record.messages import Format, State
 from gateway.store import charts, messages, traffic
 from gateway.store.database import Database, StoreUnavailable
 from gateway.store.messages import Message, Selection
-from gateway.versions import about
-from gateway.web.access import Caller, Scope
+from gateway.web.auth.access import Caller, Scope
 from gateway.web.console import patient, raw, replies
 from gateway.web.console.monitoring import Id, Period
 from gateway.web.console.replies import Admin, Reader
@@ -82,7 +82,7 @@ def _open(db: Database, caller: Caller, number: int) -> tuple[Message, list[Fact
         raise HTTPException(404, "There is no such message.")
     facts = messages.facts_of(db, number)
     # Anything else may be about people and illnesses that are none of the eye clinic's business.
-    if Scope.ADMIN not in caller.scopes and not any(isinstance(fact, Report | Unread) for fact in facts):
+    if Scope.ADMIN not in caller.scopes and not any(isinstance(fact, ExamReport | Unread) for fact in facts):
         raise HTTPException(403, "Only an admin may open a message that holds no eye exam.")
     patients = {p.id for f in facts for p in ((f.patient, f.into) if isinstance(f, Merge) else (f.patient,))}
     caller.audit("view-message", patients, f"message {number}")

@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter, Form, Query, Request, Response
 from pydantic import Field
 
-from gateway import quality
+from gateway.monitoring import quality
 from gateway.store import audit, parked, status, traffic, worklist
 from gateway.store.database import Database
 from gateway.store.parked import Work

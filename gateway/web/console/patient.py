@@ -7,12 +7,12 @@ from typing import Annotated, NamedTuple
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 from fastapi.responses import HTMLResponse
 
-from gateway.chart import Chart
-from gateway.facts import Baseline, Decision, Exclusion, Review, Unmerge
-from gateway.results import Version, eye_id
+from gateway.record.chart import Chart
+from gateway.record.facts import Baseline, Decision, Exclusion, Review, Unmerge
+from gateway.record.results import Version, eye_id
 from gateway.store import charts, results, worklist
 from gateway.store.database import Database
-from gateway.web.console import replies, report, wording
+from gateway.web.console import patient_report, replies, wording
 from gateway.web.console.drawing.timeline import timelines
 from gateway.web.console.eye import Fault, view, views
 from gateway.web.console.replies import Reader
@@ -163,7 +163,7 @@ def printable(gateway: Context, caller: Reader, patient_id: str) -> Response:
         return replies.redirect(f"{url(chart.merged_into.id)}/report")
     caller.audit("view-report", identifiers(chart))
     now = standing(gateway.db, chart)
-    style = b64encode(sha256(report.style().encode()).digest()).decode()
+    style = b64encode(sha256(patient_report.style().encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'sha256-{style}'; img-src data:; frame-ancestors 'none'"
-    html = report.report(chart, now.assessments.values(), behind=now.lag is not None)
+    html = patient_report.report(chart, now.assessments.values(), behind=now.lag is not None)
     return HTMLResponse(html, headers={"Content-Security-Policy": policy})

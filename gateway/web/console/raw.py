@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 import msgspec
 from markupsafe import Markup, escape
 
-from gateway.fhir.incoming import envelope
-from gateway.hl7 import text
-from gateway.hl7.reader import Reader
-from gateway.messages import Format
+from gateway.formats.fhir.incoming import envelope
+from gateway.formats.hl7 import text
+from gateway.formats.hl7.reader import Reader
+from gateway.record.messages import Format
 from gateway.settings import Settings
 
 SUFFIXES = {Format.HL7: "hl7", Format.FHIR: "json", Format.DICOM: "dcm", Format.TABLE: "json"}
@@ -58,10 +58,10 @@ def _segments(lines: list[str], cause: str) -> Iterator[Markup]:
 
 def explained(settings: Settings, body: bytes) -> tuple[str, Sequence[object]]:
     """What `isopter inspect` shows of an HL7 message, under today's mappings."""
-    from gateway.hl7.inspection import explain  # it loads the tables of every version of HL7
+    from gateway.formats.hl7.inspection import explain
 
     reader = Reader(settings)
-    heading, lines = explain(reader, reader.outcome(body))
+    heading, lines = explain(reader, reader.parse(body))
     return heading, lines[:_MOST_LINES]
 
 

@@ -10,7 +10,7 @@ from fastapi.responses import HTMLResponse, RedirectResponse, StreamingResponse
 from pydantic import BaseModel, model_validator
 
 from gateway.store import worklist
-from gateway.web.access import Caller, Scope, require
+from gateway.web.auth.access import Caller, Scope, require
 from gateway.web.console import pages
 from gateway.web.context import Gateway
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Form, HTTPException, Request, Response
 
-from gateway.web import access
+from gateway.web.auth import access
 from gateway.web.console import replies
 
 router = APIRouter()

@@ -4,7 +4,7 @@ import math
 import re
 from datetime import UTC, date, datetime
 
-from gateway.identity import Person
+from gateway.record.identity import Person
 from ml.results import Assessment, FlagCode, Interval, Level
 
 NOTHING = "\N{EN DASH}"

@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 from pydantic import Field
 
-from gateway.identity import Person
+from gateway.record.identity import Person
 from gateway.store import charts, results, worklist
 from gateway.store.database import Database
 from gateway.store.worklist import Order, Row, View

@@ -7,14 +7,16 @@ from pathlib import Path
 
 from ml.clinical.grids import Pattern
 from ml.errors import IsopterError
-from ml.models.bundle import Bundle
+from ml.models.bundle import ModelBundle
 from ml.training import cases
 from ml.training.cases import Patients
 from ml.training.evaluation import alerts, central, forecast, plots, rapid, simulated
 from ml.training.evaluation.groups import once_each
 
 
-def evaluate(patients: Patients, bundle: Bundle, folder: Path, seed: int = 0, effort: float = 1.0) -> str:
+def evaluate(
+    patients: Patients, bundle: ModelBundle, folder: Path, seed: int = 0, effort: float = 1.0
+) -> str:
     """Writes report.md and its plots into `folder`, and returns the report."""
     wide, g1 = cases.courses(patients), cases.courses(patients, Pattern.G1)
     if not any(len(course.years) > 1 for course in wide + g1):

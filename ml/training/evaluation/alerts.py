@@ -8,12 +8,12 @@ from numpy.random import Generator
 
 from ml.assess import assess
 from ml.clinical.exams import History
-from ml.models.bundle import Bundle
-from ml.papers.report import Cell, Table
+from ml.models.bundle import ModelBundle
 from ml.results import NEEDS_REVIEW, Assessment, FlagCode
 from ml.selection import Selection
 from ml.training.cases import Course, Patients
 from ml.training.evaluation.groups import Mask, once_each
+from ml.training.figures import Cell, Table
 
 _OF_A_TREND = (
     FlagCode.PROGRESSION,
@@ -34,7 +34,7 @@ def shuffled(rng: Generator, chosen: Selection) -> History:
     return History(chosen.history.eye, exams, chosen.history.birth_date)
 
 
-def tables(patients: Patients, eyes: list[Course], bundle: Bundle, seed: int) -> Iterator[Table]:
+def tables(patients: Patients, eyes: list[Course], bundle: ModelBundle, seed: int) -> Iterator[Table]:
     rng, real = np.random.default_rng(seed), assess([history for _, history in patients], bundle)
     series = [course.chosen for course in once_each(eyes) if len(course.years) >= 5]
     stable = assess([shuffled(rng, chosen) for chosen in series for _ in range(5)], bundle)

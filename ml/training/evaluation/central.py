@@ -5,19 +5,19 @@ from collections.abc import Iterator
 import numpy as np
 
 from ml.assess import assess
-from ml.models.bundle import Bundle
+from ml.models.bundle import ModelBundle
 from ml.models.encode import encode
 from ml.models.places import CENTRE, WIDE, central_normal, distances
-from ml.papers.report import Bootstrap, Cell, Table, figure
 from ml.selection import has_points
 from ml.training import central_cases
 from ml.training.cases import Course
 from ml.training.central_cases import CentralCase
 from ml.training.evaluation.groups import subgroups
+from ml.training.figures import Bootstrap, Cell, Table, figure
 from ml.training.tables import points_only
 
 
-def _table(title: str, cases: list[tuple[str, CentralCase]], bundle: Bundle) -> Table:
+def _table(title: str, cases: list[tuple[str, CentralCase]], bundle: ModelBundle) -> Table:
     histories = [case.chosen.history for _, case in cases]
     assessments, truth = assess(histories, bundle), np.array([case.sensitivity for _, case in cases])
     fields = [found.central_field.sensitivity for found in assessments if found.central_field]
@@ -41,7 +41,7 @@ def _table(title: str, cases: list[tuple[str, CentralCase]], bundle: Bundle) -> 
     return Table(title, ["Eyes", "Fields", "Isopter", "Neighbours", "Ratio", "Coverage"], dict(rows))
 
 
-def tables(wide: list[Course], g1: list[Course], bundle: Bundle) -> Iterator[Table]:
+def tables(wide: list[Course], g1: list[Course], bundle: ModelBundle) -> Iterator[Table]:
     pointed = [course for course in points_only(wide) if has_points(course.chosen.fields[0])]
     for title, eyes, make in (
         ("The four central points of a 24-2, hidden", pointed, central_cases.hidden_centres),

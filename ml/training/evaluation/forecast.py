@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from ml.assess import assess
 from ml.clinical.exams import MEASURES, History, Kind
 from ml.clinical.surface import Floats
-from ml.models.bundle import Bundle
+from ml.models.bundle import ModelBundle
 from ml.models.places import SEEING
 from ml.models.predictor import MILESTONE_YEARS, MILESTONES_DB
-from ml.papers.report import Bootstrap, Cell, Table, figure
 from ml.results import RAPID_DB_PER_YEAR, Assessment
 from ml.selection import has_points
 from ml.training.cases import Course, slope
 from ml.training.evaluation.groups import Mask, as_it_was, once_each, subgroups
+from ml.training.figures import Bootstrap, Cell, Table, figure
 from ml.training.tables import points_only
 
 _HORIZONS = (0.25, 1, 2, 3, 4, 5)
@@ -65,7 +65,7 @@ def _later_tests(
 
 
 def _errors(
-    eyes: list[Course], histories: list[History], tests: int, bundle: Bundle, points: bool
+    eyes: list[Course], histories: list[History], tests: int, bundle: ModelBundle, points: bool
 ) -> Errors | None:
     assessments = assess(histories, bundle, _HORIZONS)
     rows = [
@@ -82,7 +82,7 @@ def _errors(
     return Errors([eyes[row].patient for row in eye], years, scores, groups)
 
 
-def score(eyes: list[Course], bundle: Bundle) -> dict[str, Errors]:
+def score(eyes: list[Course], bundle: ModelBundle) -> dict[str, Errors]:
     scored = {}
     for what, pool in (
         ("Points", [c for c in points_only(eyes) if has_points(c.chosen.fields[0])]),
@@ -116,7 +116,7 @@ def tables(scored: dict[str, Errors]) -> Iterator[Table]:
         yield Table(f"{name}, up to five years ahead", [*columns, "Coverage", "Interval score"], dict(rows))
 
 
-def milestones(eyes: list[Course], bundle: Bundle) -> Table:
+def milestones(eyes: list[Course], bundle: ModelBundle) -> Table:
     """A test's MD stands in for the true one, so noise alone takes a few eyes past a limit."""
     followed = [
         (course, course.md[near].mean())
@@ -158,7 +158,7 @@ def _fields_alone(history: History) -> History:
     return replace(history, exams=tuple(exams))
 
 
-def other_inputs(eyes: list[Course], bundle: Bundle) -> Table:
+def other_inputs(eyes: list[Course], bundle: ModelBundle) -> Table:
     rows: dict[str, list[Cell]] = {}
     for tests in 1, 2:
         longer = [course for course in once_each(eyes) if course.chosen.others and len(course.years) > tests]

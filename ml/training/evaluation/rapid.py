@@ -7,12 +7,12 @@ import numpy as np
 
 from ml.assess import assess
 from ml.clinical.surface import Floats
-from ml.models.bundle import Bundle
-from ml.papers.report import Bootstrap, Cell, Table, figure
+from ml.models.bundle import ModelBundle
 from ml.results import RAPID_DB_PER_YEAR, FlagCode
 from ml.selection import has_points
 from ml.training.cases import LABEL_TESTS, Course, slope
 from ml.training.evaluation.groups import Mask, as_it_was, percent, subgroups
+from ml.training.figures import Bootstrap, Cell, Table, figure
 from ml.training.tables import points_only
 
 
@@ -28,7 +28,7 @@ class Risks(NamedTuple):
     groups: dict[str, Mask]
 
 
-def _risks(eyes: list[Course], tests: int, bundle: Bundle) -> Risks:
+def _risks(eyes: list[Course], tests: int, bundle: ModelBundle) -> Risks:
     histories = [as_it_was(course, tests) for course in eyes]
     assessments = assess(histories, bundle)
     return Risks(
@@ -46,7 +46,7 @@ def _risks(eyes: list[Course], tests: int, bundle: Bundle) -> Risks:
     )
 
 
-def score(eyes: list[Course], bundle: Bundle) -> dict[str, Risks]:
+def score(eyes: list[Course], bundle: ModelBundle) -> dict[str, Risks]:
     eyes = [course for course in eyes if len(course.years) >= LABEL_TESTS]
     bare = [course for course in eyes if not any(map(has_points, course.chosen.fields))]
     return {

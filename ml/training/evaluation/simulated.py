@@ -5,21 +5,21 @@ from msgspec.structs import replace
 from numpy.random import Generator
 
 from ml.assess import assess
-from ml.caveats import FLOOR_MD_DB
 from ml.clinical.exams import Eye, History
 from ml.clinical.grids import Pattern
 from ml.clinical.norms import normal
 from ml.clinical.surface import Floats
-from ml.models.bundle import Bundle
+from ml.models.bundle import ModelBundle
 from ml.models.encode import encode
 from ml.models.places import SEEING, WIDE, WIDE_SECTORS, central_normal, defect
-from ml.papers.report import Cell, Table
 from ml.results import RAPID_DB_PER_YEAR, FlagCode, Interval
 from ml.selection import select
 from ml.simulate import cohort, fields
 from ml.training.cases import slope
 from ml.training.evaluation.alerts import raised
 from ml.training.evaluation.groups import Mask, percent
+from ml.training.figures import Cell, Table
+from ml.verdict.caveats import FLOOR_MD_DB
 
 _FLAG_TESTS = 10
 
@@ -29,7 +29,7 @@ def _judged(intervals: list[Interval | None], truth: Floats) -> tuple[float, str
     return np.abs(estimate - truth.ravel()).mean(), percent((low <= truth.ravel()) & (truth.ravel() <= high))
 
 
-def _rates(rng: Generator, bundle: Bundle, count: int) -> Table:
+def _rates(rng: Generator, bundle: ModelBundle, count: int) -> Table:
     rows: dict[str, list[Cell]] = {}
     for tests in 3, 6, 10:
         eyes, years = fields.draw(rng, count), fields.schedule(rng, count, tests)
@@ -78,7 +78,7 @@ def _patients(rng: Generator, histories: list[History], stroke: Mask, sudden: Ma
     return eyes
 
 
-def _flags(rng: Generator, bundle: Bundle, count: int) -> tuple[Table, Table]:
+def _flags(rng: Generator, bundle: ModelBundle, count: int) -> tuple[Table, Table]:
     eyes, years = fields.draw(rng, 2 * count), fields.schedule(rng, count, _FLAG_TESTS).repeat(2, axis=0)
     stroke, (sudden, cataract) = (
         (rng.random(count) < 0.02).repeat(2),
@@ -133,7 +133,7 @@ def _flags(rng: Generator, bundle: Bundle, count: int) -> tuple[Table, Table]:
     return Table(f"Flags after {_FLAG_TESTS} fields", columns, dict(rows), 1), _late_loss(rng, bundle, count)
 
 
-def _late_loss(rng: Generator, bundle: Bundle, count: int) -> Table:
+def _late_loss(rng: Generator, bundle: ModelBundle, count: int) -> Table:
     rows: dict[str, list[Cell]] = {}
     for a_year in 1, 2:
         years, shares = np.tile(np.linspace(0, 10, 10 * a_year + 1), (count // 4, 1)), []
@@ -149,6 +149,6 @@ def _late_loss(rng: Generator, bundle: Bundle, count: int) -> Table:
     return Table("Acceleration after eight stable years", columns, dict(rows))
 
 
-def tables(bundle: Bundle, seed: int, count: int) -> list[Table]:
+def tables(bundle: ModelBundle, seed: int, count: int) -> list[Table]:
     rng = np.random.default_rng([seed, 1])  # a stream that training never draws from
     return [_rates(rng, bundle, count // 2), *_flags(rng, bundle, count // 2)]

@@ -4,9 +4,9 @@ import msgspec
 import pytest
 from starlette.testclient import TestClient
 
-from gateway.fhir.reader import Reader
-from gateway.intake import Intake
-from gateway.messages import Format
+from gateway.formats.fhir.reader import Reader
+from gateway.ingest.intake import Intake
+from gateway.record.messages import Format
 from gateway.settings import Settings
 from gateway.store import charts, messages, tokens
 from gateway.store.database import Database

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from gateway.chart import fold
-from gateway.fhir import files
+from gateway.formats.fhir import files
+from gateway.record.chart import fold
 from gateway.settings import Settings
 from tests.support.fhir_input import (
     SCT,

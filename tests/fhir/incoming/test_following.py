@@ -6,9 +6,9 @@ import uuid
 import httpx
 import pytest
 
-from gateway.fhir.incoming import following
-from gateway.fhir.incoming.hospital import Hospital
-from gateway.fhir.terms import OWN_TAG
+from gateway.fhir_client.hospital import Hospital
+from gateway.formats.fhir.terms import OWN_TAG
+from gateway.listeners import fhir_polling
 from gateway.settings import Settings
 from gateway.store import charts
 from ml.errors import IsopterError
@@ -73,7 +73,7 @@ def test_a_poll_sees_creates_updates_and_deletes_at_once(either_site, server, mo
     assert site.chart(server.number).exams[0].source == ref(exam)["reference"]
     server.update(field(-2, "OS", id=exam["id"], **server.about))
     until(follower, lambda: site.exams(server.number) == [("OS", {"md": -2})])
-    monkeypatch.setattr(following, "HISTORY_PAGE", "5")
+    monkeypatch.setattr(fhir_polling, "HISTORY_PAGE", "5")
     server.delete(exam)
     for _ in range(6):
         server.create(blood_pressure(**server.about))

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.chart import fold
-from gateway.facts import Status, Unread
-from gateway.fhir.observation import observation
-from gateway.fhir.terms import OWN_TAG
-from gateway.findings import reading_order
-from gateway.messages import State
+from gateway.formats.fhir.observation import observation
+from gateway.formats.fhir.terms import OWN_TAG
+from gateway.record.chart import fold
+from gateway.record.facts import Status, Unread
+from gateway.record.findings import reading_order
+from gateway.record.messages import State
 from ml.clinical.exams import MEASURES, NOT_SEEN, Exam, Eye, Operation, Strategy
 from ml.clinical.grids import GRIDS, Pattern
 from tests.support.fhir_input import (

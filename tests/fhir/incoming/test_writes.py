@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from gateway.facts import Exclusion
-from gateway.fhir.incoming.envelope import unpack
+from gateway.formats.fhir.incoming.envelope import unpack
+from gateway.record.facts import Exclusion
 from gateway.store import messages, record, resources, tokens
 from tests.support.fhir_input import (
     LOINC,

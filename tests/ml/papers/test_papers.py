@@ -17,9 +17,9 @@ from ml.papers.glam_network import Design, Glam
 from ml.papers.glam_series import gather
 from ml.papers.learning import Schedule, fit
 from ml.papers.rapid_inputs import field_image, scan_image
-from ml.papers.report import Bootstrap, figure, operating_points
 from ml.papers.shapley import shapley_values
 from ml.simulate import clinic, cohort, fields
+from ml.training.figures import Bootstrap, figure, operating_points
 from ml.training.split import Share, share
 
 

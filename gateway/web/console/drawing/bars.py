@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from gateway.quality import Bin
+from gateway.monitoring.quality import Bin
 from gateway.web.console.drawing.svg import Scale, path, picture, text, titled
 
 

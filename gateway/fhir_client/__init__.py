@@ -1,0 +1,1 @@
+"""The HTTP client for the hospital's FHIR server, and its sign-in."""

@@ -1,0 +1,217 @@
+"""The field in an OPV object (Ophthalmic Visual Field Static Perimetry Measurements, DICOM PS3.3 C.8.26)."""
+
+import math
+import re
+from statistics import fmean
+
+from pydicom import Dataset
+
+from gateway.formats.dicom.elements import codes, first, items, number, text
+from gateway.record.findings import Findings, Layer, Unreadable
+from gateway.terminology import codes as standard
+from gateway.terminology import synonyms, units
+from ml.clinical.exams import NOT_SEEN, Eye, Strategy
+from ml.clinical.grids import Pattern
+
+
+class NotAssessed(Exception):
+    """A sound test of a kind that says nothing about glaucoma's course, such as a driving field."""
+
+
+# Keyed by value alone: Zeiss's scheme goes by several names, and older devices write SNOMED's SRT codes.
+_PATTERNS = {code.code: pattern for code, pattern in standard.PATTERNS.items()} | {
+    "OPVTP128": Pattern.P24_2C,
+    "111806": Pattern.P30_2,  # Central 76, which screens the 30-2's places
+}
+_OTHER_PATTERNS = {"OPVTP117", "OPVTP118", *map(str, range(111803, 111815))} - _PATTERNS.keys()
+_STRATEGIES = {code.code: strategy for code, strategy in standard.STRATEGIES.items()} | {
+    "OPVTS101": Strategy.SITA_FASTER,
+    "R-42453": Strategy.SCREENING,
+}
+_WHITE, _BLUE = {"371251000", "G-A12B"}, {"405738005", "G-A12F"}
+_VFI = "111852"
+_EYES = {"R": Eye.OD, "L": Eye.OS}
+_SIZE_III_DEG2, _SIZE_III_MM2 = 0.146, 4.0  # each Goldmann size has four times the area of the one before
+_OCTOPUS = re.compile("octopus|haag|interzeag", re.IGNORECASE)
+_HUMPHREY_CD_M2, _OCTOPUS_CD_M2 = 10_000 / math.pi, 4_000 / math.pi  # the stimulus of 0 dB
+_OCTOPUS_NORMAL_DB = 27.0
+
+
+def check_kind(data: Dataset) -> None:
+    for code, meaning in codes(data, "PerformedProtocolCodeSequence"):
+        if code in _OTHER_PATTERNS:
+            raise NotAssessed(f"a test pattern that Isopter does not assess: {meaning or code}")
+    for code, meaning in codes(data, "StimulusColorCodeSequence"):
+        if code not in _WHITE | _BLUE and not re.search("white|blue", meaning, re.IGNORECASE):
+            raise NotAssessed(f"a stimulus that is neither white nor blue: {meaning or code}")
+
+
+def eye(data: Dataset) -> Eye:
+    said = {text(data, keyword).upper() for keyword in ("MeasurementLaterality", "Laterality")} - {""}
+    if len(said) > 1:
+        raise Unreadable("Measurement Laterality (0024,0113) and Laterality (0020,0060) disagree")
+    if said == {"B"}:
+        raise Unreadable("the test was done with both eyes open, so it is of neither")
+    if not said & _EYES.keys():
+        raise Unreadable("Measurement Laterality (0024,0113) does not say which eye was tested")
+    return _EYES[said.pop()]
+
+
+def read_field(data: Dataset, findings: Findings) -> None:
+    findings.device = f"{text(data, 'Manufacturer')} {text(data, 'ManufacturerModelName')}".strip() or None
+    _protocol(data, findings)
+    octopus = findings.pattern is Pattern.G1 or bool(_OCTOPUS.search(findings.device or ""))
+    points = items(data, "VisualFieldTestPointSequence")
+    if not points:
+        raise Unreadable("Visual Field Test Point Sequence (0024,0089) is missing or empty")
+    places = list(map(_place, points))
+    sensitivities = [_sensitivity(point, findings.strategy is Strategy.SCREENING) for point in points]
+    findings.add_points(Layer.SENSITIVITY, places, sensitivities)
+
+    normals = (
+        Dataset() if _denied(data, "VisualFieldTestNormalsFlag") else first(data, "ResultsNormalsSequence")
+    )
+    values = {
+        "md": number(normals, "GlobalDeviationFromNormal"),
+        "psd": number(normals, "LocalizedDeviationFromNormal"),
+        "vfi": _vfi(data),
+        "fovea": None if _denied(data, "FovealSensitivityMeasured") else number(data, "FovealSensitivity"),
+        "duration_s": number(data, "VisualFieldTestDuration"),
+        "stimulus_size": _unusual_size(data),
+        "blind_spot_x": None if _denied(data, "BlindSpotLocalized") else number(data, "BlindSpotXCoordinate"),
+        **_reliability(data),
+        **_clinical(data, findings.eye),
+    }
+    if octopus:
+        # Its defects are positive and its loss variance is no PSD, so only sensitivities come as they are.
+        values |= {"md": _mean_deviation(values["md"], sensitivities), "psd": None}
+        _to_humphrey_scale(data, findings, values)
+    elif not _denied(data, "TestPointNormalsDataFlag"):
+        deviations = [
+            number(
+                first(point, "VisualFieldTestPointNormalsSequence"), "AgeCorrectedSensitivityDeviationValue"
+            )
+            for point in points
+        ]
+        findings.add_points(Layer.TOTAL_DEVIATION, places, deviations)
+    for name, value in values.items():
+        if value is not None:
+            findings.state(name, value)
+
+
+def _denied(data: Dataset, flag: str) -> bool:
+    return text(data, flag) == "NO"
+
+
+def _protocol(data: Dataset, findings: Findings) -> None:
+    protocol = list(codes(data, "PerformedProtocolCodeSequence"))
+    patterns = {
+        found for code, meaning in protocol if (found := _PATTERNS.get(code) or synonyms.pattern(meaning))
+    }
+    if len(patterns) > 1:
+        raise Unreadable(f"the test names more than one pattern: {', '.join(sorted(patterns))}")
+    findings.pattern = patterns.pop() if patterns else None
+    strategies = [_STRATEGIES.get(code) or synonyms.strategy(meaning) for code, meaning in protocol]
+    colours = codes(data, "StimulusColorCodeSequence")
+    if any(code in _BLUE or "blue" in meaning.lower() for code, meaning in colours):
+        strategies.append(Strategy.SWAP)
+    if items(data, "ScreeningTestModeCodeSequence"):
+        strategies.append(Strategy.SCREENING)
+    # A blue Full Threshold test is a SWAP test, and must stay out of the trend.
+    unusual = [strategy for strategy in (Strategy.SCREENING, Strategy.SWAP) if strategy in strategies]
+    findings.strategy = next(filter(None, unusual + strategies), None)
+
+
+def _place(point: Dataset) -> tuple[float, float]:
+    x, y = number(point, "VisualFieldTestPointXCoordinate"), number(point, "VisualFieldTestPointYCoordinate")
+    if x is None or y is None or not math.isfinite(x + y):
+        raise Unreadable("a test point has no coordinates")
+    return x, y
+
+
+def _sensitivity(point: Dataset, screening: bool) -> float | None:
+    # A point that was not seen has a value too, the device's floor.
+    if text(point, "StimulusResults") == "NOT SEEN":
+        return NOT_SEEN
+    value = number(point, "SensitivityValue")
+    if value is None and not screening:
+        raise Unreadable("a point that was seen has no Sensitivity Value (0024,0094)")
+    return value
+
+
+def _vfi(data: Dataset) -> float | None:
+    for index in items(data, "VisualFieldGlobalResultsIndexSequence"):
+        for observation in items(index, "DataObservationSequence"):
+            if any(code == _VFI for code, _ in codes(observation, "ConceptNameCodeSequence")):
+                return number(observation, "NumericValue")
+    return None
+
+
+def _unusual_size(data: Dataset) -> float | None:
+    """The Goldmann size, unless it is the usual III."""
+    if not (area := number(data, "StimulusArea")):
+        return None
+    # The standard asks for square degrees. Goldmann's own mm² fall between those sizes, so both can be told.
+    for size_iii in _SIZE_III_DEG2, _SIZE_III_MM2:
+        for size in range(1, 7):
+            if 0.8 < area / size_iii / 4 ** (size - 3) < 1.25:
+                return None if size == 3 else float(size)
+    raise Unreadable(f"a stimulus of {area:g} square degrees is not a Goldmann size")
+
+
+def _reliability(data: Dataset) -> dict[str, float | None]:
+    fixation, trials = first(data, "FixationSequence"), first(data, "VisualFieldCatchTrialSequence")
+    lost = "PatientNotProperlyFixatedQuantity", "FixationCheckedQuantity"
+    found = {"fixation_loss_pct": _share("fixation_loss_pct", fixation, *lost)}
+    for name, kind in ("false_positive_pct", "Positive"), ("false_negative_pct", "Negative"):
+        estimate = (
+            None if _denied(trials, f"False{kind}sEstimateFlag") else number(trials, f"False{kind}sEstimate")
+        )
+        # Humphrey writes -100 for "not available".
+        if estimate is None or estimate < 0:
+            counted = Dataset() if _denied(trials, "CatchTrialsDataFlag") else trials
+            estimate = _share(name, counted, f"False{kind}sQuantity", f"{kind}CatchTrialsQuantity")
+        found[name] = estimate
+    return found
+
+
+def _share(name: str, data: Dataset, failed: str, tried: str) -> float | None:
+    numerator, denominator = number(data, failed), number(data, tried)
+    return units.ratio(name, numerator, denominator) if numerator is not None and denominator else None
+
+
+def _clinical(data: Dataset, tested: Eye | None) -> dict[str, float | None]:
+    """What the operator typed in. Zero means that nothing was."""
+    typed = first(
+        data, f"OphthalmicPatientClinicalInformation{'Left' if tested is Eye.OS else 'Right'}EyeSequence"
+    )
+    acuity = number(first(typed, "VisualAcuityMeasurementSequence"), "DecimalVisualAcuity")
+    return {
+        "iop": number(typed, "IntraOcularPressure") or None,
+        "acuity_logmar": units.convert("acuity_logmar", acuity, "decimal") if acuity else None,
+    }
+
+
+def _mean_deviation(defect: float | None, sensitivities: list[float | None]) -> float | None:
+    """From an Octopus's mean defect, unless the sensitivities show that it has been turned round already."""
+    measured = [max(value, 0) for value in sensitivities if value is not None]
+    if defect is None or not measured:
+        return None
+    turned = defect < -3 and fmean(measured) < _OCTOPUS_NORMAL_DB
+    return defect if turned else -defect + 0.0
+
+
+def _to_humphrey_scale(data: Dataset, findings: Findings, values: dict[str, float | None]) -> None:
+    """Isopter keeps the G pattern on the Octopus's scale, and every other pattern on the Humphrey's."""
+    brightest = number(data, "MaximumStimulusLuminance") or _OCTOPUS_CD_M2
+    if brightest > 0.9 * _HUMPHREY_CD_M2 or findings.exam().pattern is Pattern.G1:
+        return
+
+    def shifted(value: float | None) -> float | None:
+        if value is None or value < 0:
+            return value
+        return round(value + 10 * math.log10(_HUMPHREY_CD_M2 / _OCTOPUS_CD_M2), 2)
+
+    places, sensitivities = findings.points.pop(Layer.SENSITIVITY)
+    findings.add_points(Layer.SENSITIVITY, places, list(map(shifted, sensitivities)))
+    values["fovea"] = shifted(values["fovea"])

@@ -1,0 +1,243 @@
+"""An Observation's values, and those of its components, as findings."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import msgspec
+from fhir.resources.R4B.codeableconcept import CodeableConcept
+from fhir.resources.R4B.extension import Extension
+from fhir.resources.R4B.observation import Observation, ObservationComponent
+from fhir.resources.R4B.sampleddata import SampledData
+from msgspec import Raw
+
+from gateway.formats.fhir.incoming.elements import Concept, concept, eyes_named
+from gateway.formats.fhir.incoming.parsing import Fault, Fields, decode, remembered, validated
+from gateway.formats.fhir.terms import DEFINITIONS
+from gateway.record.findings import Findings, Layer, TestedPlace, Unreadable
+from gateway.terminology import codes, hints, synonyms, units
+from gateway.terminology.codes import Code
+from ml.clinical.exams import NOT_SEEN, Eye, Points, Strategy
+from ml.clinical.grids import Pattern
+
+KNOWN = frozenset({*codes.MEASURE_CODES, *codes.LAYERS, codes.EYE, codes.PATTERN, codes.STRATEGY})
+_OTHER_PATTERNS = {Code(codes.DCM, "111803"): "60-4", Code(codes.DCM, "111804"): "macula"}
+_ANY_CODE = Raw(b'{"text":"any"}')
+
+
+class Label(NamedTuple):
+    """What a code means here."""
+
+    named: Concept
+    known: Code | None  # the first of its codings that Isopter reads a value under
+    layer: Layer | None
+
+    @property
+    def study(self) -> Code | None:
+        return next(
+            (code for code in self.named.codes if code in codes.STUDIES or code in codes.PATTERNS), None
+        )
+
+    @property
+    def sounds_like_an_exam(self) -> bool:
+        return any(hints.study(text) or hints.meaning("", text)[1] for text in self.named.texts)
+
+    @property
+    def may_be_an_index(self) -> bool:
+        names = *self.named.texts, *(code.code for code in self.named.codes)
+        return any(hints.meaning("", name)[0] in ("md", "psd", "vfi", "iop", "cct") for name in names)
+
+
+class Value(NamedTuple):
+    number: float | None = None
+    unit: str = ""
+    comparator: str | None = None
+    ratio: tuple[float, float] | None = None
+    text: str | None = None
+    named: Concept | None = None
+    series: Points | None = None
+    other: bool = False  # of a type that no measure comes in
+
+
+@remembered
+def label(text: bytes) -> Label:
+    named = concept(validated(CodeableConcept, text, "code"))
+    # Our own code says the most: it gives a bare number its unit.
+    known = min((c for c in named.codes if c in KNOWN), key=lambda c: c.system != codes.OURS, default=None)
+    return Label(named, known, codes.LAYERS.get(known) if known else None)
+
+
+def components(fields: Fields) -> list[Fields]:
+    return decode(fields.get("component", b"[]"), list[Fields], "component")
+
+
+def add_components(findings: Findings, parts: list[Fields]) -> None:
+    points: dict[Layer, tuple[list[TestedPlace], list[float | None]]] = {layer: ([], []) for layer in Layer}
+    for index, part in enumerate(parts):
+        try:
+            meaning = label(part.pop("code", b"null"))
+            place = place_of(part.pop("extension", b"[]"))
+            if meaning.known is None:
+                if place or any(code.system == codes.OURS for code in meaning.named.codes):
+                    raise Fault("code-invalid", f"{str(meaning.named)!r} is none of Isopter's codes", "code")
+                continue
+            rest = msgspec.json.encode(part)
+            if meaning.layer and place:
+                places, values = points[meaning.layer]
+                places.append(place)
+                values.append(_point_value(rest) if meaning.layer is Layer.SENSITIVITY else _deviation(rest))
+            else:
+                add(findings, meaning, place, _component_value(rest))
+        except Unreadable as error:
+            raise Fault.of(error, f"component[{index}]") from None
+    for layer, (places, values) in points.items():
+        if places:
+            findings.add_points(layer, places, values)
+
+
+def add(findings: Findings, meaning: Label, place: TestedPlace | None, value: Value) -> None:
+    if value == Value() or meaning.known is None:
+        return
+    named = value.named or Concept(texts=(value.text or "",))
+    if meaning.layer and place:
+        findings.add_points(meaning.layer, [place], [_point(value, meaning.layer)])
+    elif meaning.layer and value.series:
+        findings.add_printout(meaning.layer, value.series)
+    elif meaning.layer:
+        raise Unreadable(f"a point needs its place, in the extension {DEFINITIONS}/point")
+    elif meaning.known == codes.EYE:
+        for eye in eyes_named(named):
+            findings.state_eye(eye)
+    elif meaning.known == codes.PATTERN:
+        if not describe(findings, named, in_words=True)[0]:
+            raise Unreadable(f"{str(named)!r} is not a known test pattern")
+    elif meaning.known == codes.STRATEGY:
+        describe(findings, named, in_words=True)
+    else:
+        _measure(findings, meaning, meaning.known, value)
+
+
+@lru_cache(maxsize=256)
+def named_test(named: Concept, in_words: bool) -> tuple[Pattern | None, Strategy | None]:
+    for code in named.codes:
+        if code in _OTHER_PATTERNS:
+            raise Unreadable(f"Isopter does not read the {_OTHER_PATTERNS[code]} pattern")
+    texts = (*named.texts, *(code.code for code in named.codes if code.system not in codes.URIS))
+    patterns = [*map(codes.PATTERNS.get, named.codes), *map(synonyms.pattern, texts if in_words else ())]
+    strategies = [*map(codes.STRATEGIES.get, named.codes), *map(synonyms.strategy, texts if in_words else ())]
+    return next(filter(None, patterns), None), next(filter(None, strategies), None)
+
+
+def describe(findings: Findings, named: Concept, in_words: bool) -> tuple[Pattern | None, Strategy | None]:
+    """State the pattern and the strategy that a concept names."""
+    pattern, strategy = named_test(named, in_words)
+    for known, stated in (findings.pattern, pattern), (findings.strategy, strategy):
+        if known and stated and known != stated:
+            raise Unreadable(f"the exam is named both {known} and {stated}")
+    findings.pattern, findings.strategy = findings.pattern or pattern, findings.strategy or strategy
+    return pattern, strategy
+
+
+def sides(meaning: Label) -> set[Eye]:
+    """LOINC names the eye in the code."""
+    return {eye for code in meaning.named.codes if (eye := codes.MEASURE_CODES.get(code, ("", None))[1])}
+
+
+def _measure(findings: Findings, meaning: Label, code: Code, value: Value) -> None:
+    name = codes.MEASURE_CODES[code][0]
+    for eye in sides(meaning):
+        findings.state_eye(eye)
+    unit = value.unit or units.implied_unit(code)
+    number: float | None
+    if value.comparator:
+        number = units.parse(name, f"{value.comparator}{value.number or 0:g}")
+    elif value.number is not None:
+        number = units.convert(name, value.number, unit)
+    elif value.ratio:
+        number = units.ratio(name, *value.ratio)
+    elif value.text or value.named:
+        number = units.parse(name, value.text or str(value.named), unit)
+    else:
+        raise Unreadable("the value must be a Quantity with a number, a Ratio, an integer or a string")
+    if number is not None:
+        if name == "acuity_logmar":
+            # Unaided, corrected and best corrected come together. The models read the best.
+            number = min(number, findings.values.pop(name, number))
+        findings.state(name, number)
+
+
+def _point(value: Value, layer: Layer) -> float | None:
+    units.require_decibels(value.unit)
+    if value.comparator:
+        if (value.comparator, value.number, layer) != ("<", 0, Layer.SENSITIVITY):
+            raise Unreadable("only a sensitivity of <0 may have a comparator")
+        return NOT_SEEN
+    if value.number is None and value != Value() and value.text is None:
+        raise Unreadable("a point's value must be a Quantity with a number, an integer or a string")
+    return value.number if value.text is None else units.point(value.text)
+
+
+def value_of(element: Observation | ObservationComponent) -> Value:
+    if quantity := element.valueQuantity:
+        if quantity.value is None:
+            # An extension in place of the number says why it is absent.
+            return Value(other=not (quantity.extension or quantity.value__ext))
+        return Value(float(quantity.value), quantity.code or quantity.unit or "", quantity.comparator)
+    if element.valueInteger is not None:
+        return Value(float(element.valueInteger))
+    if ratio := element.valueRatio:
+        above, below = (part.value if part else None for part in (ratio.numerator, ratio.denominator))
+        return (
+            Value(other=True) if above is None or below is None else Value(ratio=(float(above), float(below)))
+        )
+    if element.valueCodeableConcept:
+        return Value(named=concept(element.valueCodeableConcept))
+    if element.valueSampledData:
+        return Value(series=_series(element.valueSampledData))
+    if element.valueString:
+        return Value(text=element.valueString)
+    return Value(other=any(name.startswith("value") for name in element.model_fields_set))
+
+
+def _series(sampled: SampledData) -> Points:
+    """E was not measured, and L was below the device's range."""
+    units.require_decibels(sampled.origin.code or sampled.origin.unit or "")
+    origin, factor = float(sampled.origin.value or 0), float(sampled.factor or 1)
+    marks = {"E": None, "L": NOT_SEEN}
+    items = (sampled.data or "").split(maxsplit=500)
+    return tuple(marks[item] if item in marks else origin + factor * units.number(item) for item in items)
+
+
+@remembered
+def place_of(text: bytes) -> TestedPlace | None:
+    for raw in decode(text, list[Raw], "extension"):
+        extension = validated(Extension, raw, "extension")
+        if extension.url == f"{DEFINITIONS}/point":
+            parts = {
+                e.url: e.valueInteger if e.valueDecimal is None else e.valueDecimal
+                for e in extension.extension or ()
+            }
+            x, y = parts.get("x"), parts.get("y")
+            if x is None or y is None:
+                raise Fault("required", "a point's place needs both x and y", "extension")
+            return float(x), float(y)
+    return None
+
+
+@remembered
+def _component_value(text: bytes) -> Value:
+    component = validated(
+        ObservationComponent, msgspec.json.encode(decode(text, Fields) | {"code": _ANY_CODE})
+    )
+    if component.modifierExtension:
+        raise Fault("not-supported", "a modifier extension may change the meaning", "modifierExtension")
+    return value_of(component)
+
+
+@remembered
+def _point_value(text: bytes) -> float | None:
+    return _point(_component_value(text), Layer.SENSITIVITY)
+
+
+@remembered
+def _deviation(text: bytes) -> float | None:
+    return _point(_component_value(text), Layer.TOTAL_DEVIATION)

@@ -1,0 +1,184 @@
+"""What one Observation or DiagnosticReport says by itself, before its report or its members are asked."""
+
+from contextlib import suppress
+from datetime import date, datetime
+from zoneinfo import ZoneInfo
+
+from fhir.resources.R4B.codeableconcept import CodeableConcept
+from fhir.resources.R4B.device import Device
+from fhir.resources.R4B.diagnosticreport import DiagnosticReport
+from fhir.resources.R4B.observation import Observation
+from fhir.resources.R4B.reference import Reference
+from msgspec import Struct
+
+from gateway.formats.fhir.incoming import measurements
+from gateway.formats.fhir.incoming.elements import concept, eyes_at, eyes_named, eyes_of, moment, plain
+from gateway.formats.fhir.incoming.measurements import Label
+from gateway.formats.fhir.incoming.parsing import Fault, Fields, Resource, decode, validated
+from gateway.formats.fhir.incoming.references import References
+from gateway.record.facts import Status
+from gateway.record.findings import Findings, Unreadable
+from gateway.terminology import codes, synonyms
+from gateway.terminology.codes import Code
+from ml.clinical.exams import Eye, Kind
+
+RESULTS = "Observation", "DiagnosticReport"
+_STATUSES = {
+    "registered": None,
+    **dict.fromkeys(("partial", "preliminary", "unknown"), Status.PRELIMINARY),
+    "final": Status.FINAL,
+    **dict.fromkeys(("amended", "corrected", "appended"), Status.CORRECTED),
+    **dict.fromkeys(("cancelled", "entered-in-error"), Status.WITHDRAWN),
+}
+# Any test has a duration.
+_DURATION = Code(codes.SCT, "252129004")
+
+
+class Result(Struct):
+    label: Label
+    status: Status | None  # None while there is no result yet
+    findings: Findings
+    issued: datetime | None
+    both_eyes: bool = False  # a report or panel may cover both, and leave the eye to its members
+    halves: list[Resource] = []  # one for each eye, where its components' codes name both
+
+
+class _Link(Struct):
+    reference: str = ""
+
+
+def listed(resource: Resource) -> list[str]:
+    """The references to a report's results or a panel's members."""
+    name = "result" if resource.kind == "DiagnosticReport" else "hasMember"
+    raw = resource.fields().get(name) if resource.kind in RESULTS else None
+    return [link.reference for link in decode(raw, list[_Link], name)] if raw else []
+
+
+def is_about_eyes(resource: Resource) -> bool:
+    """Going by its own codes alone."""
+    if resource.kind not in RESULTS or resource.is_echo:
+        return False
+    fields = resource.fields()
+    label = measurements.label(fields.get("code", b"null"))
+    if label.study or label.sounds_like_an_exam:
+        return True
+    if label.known:
+        return label.known != _DURATION or "bodySite" in fields
+    inner = [measurements.label(part.get("code", b"null")) for part in measurements.components(fields)]
+    if any(one.known not in (None, _DURATION) or one.sounds_like_an_exam for one in inner):
+        return True
+    # "MD" could mean anything, until its site is an eye.
+    return any(one.may_be_an_index for one in (label, *inner)) and bool(_eyes_at_site(fields))
+
+
+def _eyes_at_site(fields: Fields) -> set[Eye]:
+    return eyes_named(concept(validated(CodeableConcept, fields.get("bodySite", b"{}"), "bodySite")))
+
+
+def side(resource: Resource, references: References) -> Eye | None:
+    """The eye of a result that may be unreadable in every other way."""
+    with suppress(Unreadable):
+        site = validated(CodeableConcept, resource.fields().get("bodySite", b"{}"))
+        if len(eyes := eyes_at(site, resource, references)) == 1:
+            return eyes.pop()
+    return None
+
+
+def read(resource: Resource, references: References, zone: ZoneInfo | None) -> Result:
+    fields = resource.fields()
+    model = validated(Observation, resource.core()) if resource.kind == "Observation" else None
+    stated = model or validated(DiagnosticReport, resource.core())
+    if stated.status not in _STATUSES:
+        raise Fault("code-invalid", f"{str(stated.status)[:40]!r} is not a status of a result", "status")
+    issued = stated.issued if isinstance(stated.issued, datetime) and 1 < stated.issued.year < 9999 else None
+    result = Result(
+        measurements.label(fields["code"]),
+        _STATUSES[stated.status],
+        Findings(),
+        issued and plain(issued),
+    )
+    try:
+        when: date | None = stated.effectiveDateTime or (model.effectiveInstant if model else None)
+        if stated.effectivePeriod:
+            when = stated.effectivePeriod.start or stated.effectivePeriod.end
+        result.findings.day, result.findings.time = moment(when, zone, "effective")
+        if model:
+            _observed(result, model, resource, fields, references)
+        _titled(result)
+    except Unreadable:
+        # A result is often withdrawn because it makes no sense.
+        if result.status not in (None, Status.WITHDRAWN):
+            raise
+    return result
+
+
+def _observed(
+    result: Result, model: Observation, resource: Resource, fields: Fields, references: References
+) -> None:
+    findings = result.findings
+    eyes = eyes_at(model.bodySite, resource, references) | measurements.sides(result.label)
+    for focus in model.focus or ():
+        if focus.reference and (focus.reference[0] == "#" or "BodyStructure/" in focus.reference or not eyes):
+            eyes |= eyes_of(references.resolve(resource, focus.reference, "focus"))
+    if len(eyes) != 1 and not model.hasMember:
+        result.halves = _halves(resource, fields)
+    result.both_eyes = len(eyes) > 1 or bool(result.halves)
+    if result.halves:
+        return
+    if result.both_eyes and not model.hasMember:
+        raise Fault("invalid", "the Observation names both eyes, and an exam is of one", "bodySite")
+    findings.eye = next(iter(eyes)) if len(eyes) == 1 else None
+    findings.device = _device(model.device, resource, references) if model.device else None
+
+    value = measurements.value_of(model)
+    try:
+        measurements.add(findings, result.label, measurements.place_of(fields.get("extension", b"[]")), value)
+    except Unreadable as error:
+        raise Fault.of(error, "value") from None
+    measurements.add_components(findings, measurements.components(fields))
+    if _may_be_a_field(result):
+        measurements.describe(findings, concept(model.method), in_words=True)
+
+
+def _halves(resource: Resource, fields: Fields) -> list[Resource]:
+    """LOINC's panels, such as that for the RNFL, hold both eyes, each under codes of its own."""
+    parts = measurements.components(fields)
+    labels = [measurements.label(part.get("code", b"null")) for part in parts]
+    sides = list(map(measurements.sides, labels))
+    if not all({eye} in sides for eye in Eye):
+        return []
+    for index, (label, named) in enumerate(zip(labels, sides, strict=True)):
+        if label.known and not named:
+            raise Fault(
+                "invalid", "both eyes are here, and this does not say which it is of", f"component[{index}]"
+            )
+    shared = {name: raw for name, raw in fields.items() if name not in ("bodySite", "focus")}
+    own = [[part for part, named in zip(parts, sides, strict=True) if named != {eye.fellow}] for eye in Eye]
+    return [resource.saying(shared | {"component": half}) for half in own]
+
+
+def _titled(result: Result) -> None:
+    """A title such as "Humphrey 10-2, left eye" may be all that says which test it was."""
+    findings, named = result.findings, result.label.named
+    if _may_be_a_field(result):
+        measurements.describe(findings, named, in_words=False)
+        pattern, strategy = measurements.named_test(named, in_words=True)
+        findings.pattern, findings.strategy = findings.pattern or pattern, findings.strategy or strategy
+    eyes: set[Eye] = set().union(*map(synonyms.eyes, named.texts))
+    if len(eyes) == 1 and not result.both_eyes:
+        findings.state_eye(eyes.pop())
+
+
+def _may_be_a_field(result: Result) -> bool:
+    study = result.label.study
+    return (result.findings.kind or (study and codes.STUDIES.get(study)) or Kind.FIELD) is Kind.FIELD
+
+
+def _device(device: Reference, origin: Resource, references: References) -> str | None:
+    """Its name sets the scale of an OCT's signal, but an exam is not held for the want of it."""
+    if device.reference and not device.display:
+        with suppress(Fault):
+            found = validated(Device, references.resolve(origin, device.reference, "device").core())
+            names = [name.name for name in found.deviceName or ()] or [found.modelNumber]
+            return " ".join(filter(None, (found.manufacturer, names[0])))[:200] or None
+    return device.display and device.display[:200]

@@ -1,0 +1,132 @@
+"""What each OBX of an order means, worked out from everything but its value."""
+
+from collections import Counter
+from itertools import zip_longest
+
+from msgspec import Struct
+
+from gateway.formats.hl7.errors import Error, Misfit
+from gateway.formats.hl7.mapping import IGNORE, LAYERS, Grouping, Mapping, Meaning, place
+from gateway.formats.hl7.message import component
+from gateway.formats.hl7.vocabulary import Coded, Entry, Term, Vocabulary
+from gateway.record.findings import TestedPlace, Unreadable
+from gateway.terminology import codes, synonyms, units
+from ml.clinical.exams import MEASURES, Eye, Kind, Strategy
+
+# The fields of an OBX that say what its value is: code, sub-id, unit, status, method, device and site.
+FIELDS = (3, 4, 6, 11, 17, 18, 20)
+# OBX-11, table 0085.
+CORRECTING = frozenset("CAB")
+PROVISIONAL = frozenset("PRS")
+CONFIRMING = frozenset("UV")
+DELETING = frozenset("DWX")
+_NO_RESULT = frozenset("INO")
+_STATUSES = CORRECTING | PROVISIONAL | CONFIRMING | DELETING | _NO_RESULT | {"F", ""}
+A_GRID = 40  # this many OBXs of one family are a field's points
+_LONGEST_CELL = 1000
+
+
+class Row(Struct):
+    index: int
+    meaning: Meaning
+    kind: Kind | None  # None where it is no measurement
+    status: str
+    sub_id: str
+    unit: str
+    eye: Eye | None = None
+    place: TestedPlace | None = None  # as sent
+    number: int | None = None
+    device: str = ""
+    strategy: Strategy | None = None
+
+
+class Layout:
+    """`columns` are those of FIELDS, and then that in which the mapping finds the eye, if there is one."""
+
+    def __init__(self, columns: list[list[str]], mapping: Mapping, vocabulary: Vocabulary) -> None:
+        self._mapping, self._vocabulary = mapping, vocabulary
+        self.rows: list[Row] = []
+        self.ignored: dict[int, str] = {}
+        self.unknown: list[int] = []  # ignored, with nothing to show that they are harmless
+        self.misfit: Misfit | None = None  # matters only if the order is about eyes
+        self.about_eyes = self.awaited = False
+        self._families: Counter[str] = Counter()
+        for index, cells in enumerate(zip_longest(*columns, fillvalue="")):
+            entry = vocabulary.entry(cells[0][:_LONGEST_CELL])
+            try:
+                if entry.term is None:
+                    self._unknown(index, entry, cells[1])
+                elif entry.term.meaning.name == IGNORE:
+                    self.ignored[index] = "the mapping ignores this code"
+                else:
+                    self._add(index, entry.coded, entry.term, *(cell[:_LONGEST_CELL] for cell in cells[1:]))
+            except Misfit as misfit:
+                self.misfit = self.misfit or misfit.with_traceback(None)
+        self.worded = [row.index for row in self.rows if row.kind is None]
+
+    def _unknown(self, index: int, entry: Entry, sub_id: str) -> None:
+        self.ignored[index] = "the code is neither standard nor in the mapping"
+        self.about_eyes |= entry.telling
+        if entry.hint in (IGNORE, "device"):
+            return
+        self.unknown.append(index)
+        code = entry.coded.texts[0] if entry.coded.texts else ""
+        family = code.rstrip("0123456789+-_,. ")
+        self._families[family] += (family != code and bool(family)) or bool(place(sub_id))
+        if entry.hint or self._families[family] == A_GRID:
+            guess = entry.hint or "a point"
+            cause = f"the code {code[:40]!r} is not mapped, and may be {guess}; map or ignore it"
+            raise Misfit(index, 3, cause, Error.TABLE_VALUE_NOT_FOUND)
+
+    def _add(self, index: int, coded: Coded, term: Term, *cells: str) -> None:
+        sub_id, unit, status, method, device, site, *mapped = cells
+        meaning, name = term.meaning, term.meaning.name
+        kind = MEASURES[name].kind if name in MEASURES else Kind.FIELD if name in LAYERS else None
+        unit = component(unit) or component(unit, 2) or meaning.unit
+        row = Row(index, meaning, kind, status.strip().upper(), component(sub_id), unit)
+        self.about_eyes |= kind is not None and name != "duration_s"
+        if row.status in _NO_RESULT:
+            self.ignored[index], self.awaited = "it has no result yet", True
+            return
+        if row.status not in _STATUSES:
+            raise Misfit(index, 11, f"{status[:40]!r} is not a result status", Error.TABLE_VALUE_NOT_FOUND)
+        if name != "eye":
+            row.eye = meaning.eye
+            for field, raw in (
+                (3, "^" + " ".join(coded.names)),
+                (4, sub_id),
+                (20, site),
+                *((0, m) for m in mapped),
+            ):
+                self._side(row, field, raw)
+        if device:
+            row.device = " ".join(filter(None, (component(device), component(device, 2))))[:200]
+        if method and kind is Kind.FIELD:
+            named = Coded.of(method)
+            known = [*map(codes.STRATEGIES.get, named.codes), *map(synonyms.strategy, named.texts)]
+            row.strategy = next(filter(None, known), None)
+        if name in LAYERS:
+            self._locate(row, term)
+        self.rows.append(row)
+
+    def _side(self, row: Row, field: int, raw: str) -> None:
+        """Field 0 is the mapping's own."""
+        try:
+            named = self._vocabulary.eyes(raw, field in (0, 20)) if raw else ()
+        except Unreadable as cause:
+            raise Misfit(row.index, field or 3, cause) from None
+        if len(named) > 1 or (named and row.eye not in (None, named[0])):
+            raise Misfit(row.index, field or 3, "the OBX names both the right and the left eye")
+        row.eye = named[0] if named else row.eye
+
+    def _locate(self, row: Row, term: Term) -> None:
+        try:
+            units.require_decibels(row.unit if abs(row.meaning.scale) == 1 else "")
+        except Unreadable as cause:
+            raise Misfit(row.index, 6, cause) from None
+        row.place, row.number = term.place or place(row.sub_id), term.number
+        grouped = self._mapping.eye.grouping is Grouping.SUB_ID
+        if not (row.place or grouped or row.number is not None) and row.sub_id.isdecimal():
+            row.number = int(row.sub_id[:9]) if self._mapping.points.order else None
+        if row.number is not None and self._mapping.points.order is None:
+            raise Misfit(row.index, 3, "the points are numbered, and the mapping gives no points.order")

@@ -1,0 +1,176 @@
+"""Which exams an order holds, and all that is known of each before its numbers and dates are read."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import date
+
+from msgspec import Struct
+
+from gateway.formats.hl7.errors import Error, Fault, Misfit, Skipped
+from gateway.formats.hl7.layout import CONFIRMING, CORRECTING, PROVISIONAL
+from gateway.formats.hl7.layouts import Results
+from gateway.formats.hl7.mapping import Mapping, Study
+from gateway.formats.hl7.message import MAX_FIELD, Order, component
+from gateway.formats.hl7.parts import Part, divide
+from gateway.formats.hl7.vocabulary import Vocabulary
+from gateway.record.facts import Status
+from gateway.record.findings import Unreadable
+from ml.clinical.exams import Eye, Kind, Strategy
+from ml.clinical.grids import Pattern
+
+# Besides OBR-4: the body site and its modifier, and the supplemental service information.
+USUAL_SITES = (("OBR", 15, 4), ("OBR", 15, 5), ("OBR", 46, None), ("OBR", 47, None))
+# OBR-25, table 0123.
+_AWAITED = frozenset("OISNYZ")
+_STATUSES = {
+    **dict.fromkeys(("F", ""), Status.FINAL),
+    **dict.fromkeys((*"PRA", *_AWAITED), Status.PRELIMINARY),
+    **dict.fromkeys("CM", Status.CORRECTED),
+    **dict.fromkeys("XDW", Status.WITHDRAWN),  # D and W are not in the table, but are sent
+}
+_CANCELLATIONS = ("CA", "CR", "OC")  # ORC-1
+# A withdrawal shows its exam's kind by erasing one of its measures, since an order may hold several kinds.
+_TYPICAL = {Kind.FIELD: "md", Kind.OCT: "rnfl_mean", Kind.CLINICAL: "iop"}
+
+
+class Plan(Struct):
+    part: Part
+    status: Status
+    amends: bool = False  # it is laid over the exam's earlier version
+    pattern: Pattern | None = None
+    strategy: Strategy | None = None
+    device: str | None = None
+    erased: tuple[str, ...] = ()
+
+
+class Planner:
+    def __init__(self, mapping: Mapping, vocabulary: Vocabulary) -> None:
+        self._mapping, self._vocabulary = mapping, vocabulary
+        self._sites = [site for site in mapping.eye.fields if site[0] != "OBX"]
+
+    def inputs(self, order: Order, results: Results) -> tuple[object, ...]:
+        """All that `plans` reads besides the layout and the days, so that its answer can be kept."""
+        fields = order.obr.fields
+        return (
+            len(fields),
+            *fields[4:5],
+            *fields[15:16],
+            *fields[25:26],
+            *fields[46:48],
+            order.orc and order.orc.raw(1),
+            *[results.values[index] for index in results.layout.worded],
+            *[
+                (name, field, segment.raw(field))
+                for name, field, _ in self._sites
+                for segment in order.named(name)
+            ],
+        )
+
+    def plans(
+        self,
+        order: Order,
+        study: Study | None,
+        results: Results,
+        days: tuple[date | None, ...],
+    ) -> list[Plan]:
+        """`days` has one for each OBX, where they differ."""
+        obr, layout = order.obr, results.layout
+        stated = obr.text(25).upper()
+        if stated not in _STATUSES:
+            raise Fault(obr.where(25), f"{stated[:40]!r} is not a result status", Error.TABLE_VALUE_NOT_FOUND)
+        cancelled = order.orc is not None and order.orc.text(1) in _CANCELLATIONS
+        status = Status.WITHDRAWN if cancelled else _STATUSES[stated]
+        if status is not Status.WITHDRAWN:
+            if misfit := layout.misfit:
+                raise Misfit(misfit.index, misfit.field, misfit, misfit.code)
+            if (stated in _AWAITED or layout.awaited) and not any(row.kind for row in layout.rows):
+                raise Skipped("it has no result yet")
+        return [
+            self._plan(part, status, study, results.values)
+            for part in self.parts(order, study, results, days)
+        ]
+
+    def parts(
+        self,
+        order: Order,
+        study: Study | None,
+        results: Results,
+        days: tuple[date | None, ...],
+    ) -> list[Part]:
+        rows = results.layout.rows
+        stated = {
+            row.index: self._stated_eyes(row.index, results.values[row.index][:MAX_FIELD])
+            for row in rows
+            if row.meaning.name == "eye"
+        }
+        return divide(rows, self._mapping.eye.grouping, self._order_eyes(order, study), stated, days)
+
+    def _plan(self, part: Part, status: Status, study: Study | None, values: Sequence[str]) -> Plan:
+        if status is Status.WITHDRAWN or part.withdrawn or (part.all_gone and status is not Status.CORRECTED):
+            kinds = {str(row.kind) for row in part.rows if row.kind} or {study.kind if study else ""}
+            typical = [name for kind, name in _TYPICAL.items() if kind in kinds]
+            plan = Plan(part, Status.WITHDRAWN, amends=True, erased=tuple(typical[:1]))
+            # One order may hold a 24-2 and a 10-2. A pattern that cannot be read must not stop a withdrawal.
+            with suppress(Unreadable):
+                self._words(plan, values)
+            return plan
+        if part.statuses & (CORRECTING | {"D", "W"}):
+            status = Status.CORRECTED
+        elif status is Status.FINAL and part.statuses & PROVISIONAL:
+            status = Status.PRELIMINARY
+        changes = status is Status.CORRECTED and self._mapping.corrections == "changes"
+        plan = Plan(part, status, amends=changes or bool(part.statuses & CONFIRMING))
+        self._words(plan, values)
+        plan.device = plan.device or next(
+            (row.device for row in part.rows if row.device), self._mapping.device
+        )
+        plan.strategy = plan.strategy or next((row.strategy for row in part.rows if row.strategy), None)
+        # What was ordered counts only where neither an OBX nor the points' own places say what was done.
+        if study and any(row.kind is Kind.FIELD for row in part.rows):
+            plan.strategy = plan.strategy or (None if plan.amends else study.strategy)
+            plan.pattern = plan.pattern or (None if any(s.places for s in part.series) else study.pattern)
+        return plan
+
+    def _words(self, plan: Plan, values: Sequence[str]) -> None:
+        for row in plan.part.worded:
+            try:
+                self._word(plan, row.meaning.name, values[row.index][:MAX_FIELD])
+            except Unreadable as cause:
+                raise Misfit(row.index, 5, cause, Error.TABLE_VALUE_NOT_FOUND) from None
+
+    def _word(self, plan: Plan, name: str, raw: str) -> None:
+        if name == "device":
+            plan.device = (component(raw, 2) or component(raw))[:200] or plan.device
+        elif choice := getattr(self._vocabulary, name)(raw):
+            if getattr(plan, name) not in (None, choice):
+                raise Unreadable(f"the exam's {name} is both {getattr(plan, name)} and {choice}")
+            setattr(plan, name, choice)
+
+    def _stated_eyes(self, index: int, raw: str) -> tuple[Eye, ...]:
+        try:
+            named = self._vocabulary.eyes(raw)
+        except Unreadable as cause:
+            raise Misfit(index, 5, cause) from None
+        if not named and component(raw):
+            raise Misfit(index, 5, f"{raw[:60]!r} names no eye", Error.TABLE_VALUE_NOT_FOUND)
+        return named
+
+    def _order_eyes(self, order: Order, study: Study | None) -> tuple[Eye, ...]:
+        """The eye that the order itself names; both where it says OU and nowhere names one."""
+        places = [(order.obr, 4, order.obr.raw(4), False)]
+        for name, field, number in (*USUAL_SITES, *self._sites):
+            for segment in order.named(name):
+                for raw in segment.raw(field).split("~"):
+                    text = (raw + "^" * number).split("^")[number - 1].replace("&", "^") if number else raw
+                    places.append((segment, field, text, (name, field, number) in self._sites))
+        eyes: tuple[Eye, ...] = (study.eye,) if study and study.eye else ()
+        for segment, field, raw, mapped in places:
+            try:
+                named = self._vocabulary.eyes(raw, mapped)
+            except Unreadable as cause:
+                raise Fault(segment.where(field), cause) from None
+            if len(named) == len(eyes) == 1 and named != eyes:
+                raise Fault(segment.where(field), "the order names both the right and the left eye")
+            if named and len(eyes) != 1:
+                eyes = named
+        return eyes

@@ -1,0 +1,181 @@
+"""OBX-5: from the values of one exam's OBXs to its Findings."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+from gateway.formats.hl7.errors import Misfit
+from gateway.formats.hl7.layout import CONFIRMING, Row
+from gateway.formats.hl7.mapping import PointRule
+from gateway.formats.hl7.message import MAX_FIELD, component
+from gateway.formats.hl7.parts import Part, Series
+from gateway.formats.hl7.text import unescape
+from gateway.record.findings import Findings, Layer, TestedPlace, Unreadable, as_tested
+from gateway.terminology import units
+from ml.clinical.exams import NOT_SEEN, Eye
+from ml.clinical.grids import BLIND_SPOT, GRIDS, Pattern
+
+ERASE = '""'
+_LONGEST_VALUE = 200
+# Perimeters report a few thousand values in all. Nothing long is kept, since it raises.
+_VALUES_KEPT = 16_384
+_ORDERS: dict[str, Callable[[TestedPlace], TestedPlace]] = {
+    "rows": lambda place: (-place[1], place[0]),
+    "rows-from-bottom": lambda place: (place[1], place[0]),
+    "columns": lambda place: (place[0], -place[1]),
+}
+
+
+def scalar(raw: str) -> str:
+    """A value as a person would write it: SN's `<^0` is <0, and its `^2^/^15` is 2/15."""
+    if len(raw) > _LONGEST_VALUE:
+        raise Unreadable(f"a value of {len(raw):,} characters is too long to be a measurement")
+    if "~" in raw or "&" in raw:
+        raise Unreadable(f"{raw[:40]!r} is several values, where one is expected")
+    if "^" not in raw:
+        return unescape(raw)
+    comparator, first, separator, second, *extra = [*raw.rstrip("^").split("^"), "", "", ""]
+    if comparator in ("", "=", "<", ">", "<=", ">=", "<>"):
+        if any(extra) or (second and separator not in ("/", ":", ".")):
+            raise Unreadable(f"{raw[:40]!r} is not one value")
+        return ("" if comparator == "=" else comparator) + first + separator + second
+    if re.fullmatch(r"[-+0-9., ]*", first) and first:
+        raise Unreadable(f"{raw[:40]!r} is several values, where one is expected")
+    return component(raw, 2) or component(raw)
+
+
+class Values:
+    def __init__(self, rule: PointRule) -> None:
+        self._rule = rule
+        self._point = lru_cache(maxsize=_VALUES_KEPT)(self._read_point)
+        self._places = lru_cache(maxsize=64)(self._as_tested)
+        self._turned = rule.orientation != "as-tested" or rule.y != "up"
+
+    def fill(self, findings: Findings, part: Part, values: Sequence[str]) -> None:
+        if part.gone:
+            values = [ERASE if index in part.gone else value for index, value in enumerate(values)]
+        try:
+            for row in part.measures:
+                _measure(findings, row, values[row.index])
+            for row in part.lists:
+                self._list(findings, row, values[row.index])
+        except Unreadable as cause:
+            raise Misfit(row.index, 6 if isinstance(cause, units.WrongUnit) else 5, cause) from None
+        for series in part.series:
+            self._series(findings, series, values)
+
+    def _read_point(self, raw: str) -> float | None:
+        text = scalar(raw).strip()
+        if text == ERASE or text in self._rule.not_measured:
+            return None
+        return NOT_SEEN if text in self._rule.not_seen else units.point(text)
+
+    def _points(self, texts: Sequence[str], layer: Layer, scale: float) -> Sequence[float | None]:
+        points = tuple(map(self._point, texts))
+        if scale == 1 and layer is Layer.SENSITIVITY:
+            return points
+        # Where nothing was seen, no deviation was measured; but a deviation of -1 dB is a value.
+        unseen = NOT_SEEN if layer is Layer.SENSITIVITY else None
+        return [
+            unseen if point == NOT_SEEN and self._unseen(text) else point and round(point * scale, 6)
+            for point, text in zip(points, texts, strict=True)
+        ]
+
+    def _unseen(self, raw: str) -> bool:
+        return raw.strip() in self._rule.not_seen or "-" not in raw
+
+    def _series(self, findings: Findings, series: Series, values: Sequence[str]) -> None:
+        rows, texts = series.rows, series.pick(values)
+        try:
+            if series.places:
+                places = self._places(series.places, findings.eye) if self._turned else series.places
+            else:
+                places = self._numbered(findings, [row.number or 0 for row in rows])
+        except Unreadable as cause:
+            raise Misfit(rows[0].index, 4, cause) from None
+        if rows[0].status in CONFIRMING and not any(texts):
+            return
+        try:
+            findings.add_points(series.layer, places, self._points(texts, series.layer, series.scale))
+        except Unreadable:
+            for row, place, text in zip(rows, places, texts, strict=True):
+                try:
+                    Findings().add_points(
+                        series.layer, [place], self._points([text], series.layer, series.scale)
+                    )
+                except Unreadable as cause:
+                    raise Misfit(row.index, 5, cause) from None
+            raise
+
+    def _as_tested(self, places: tuple[TestedPlace, ...], eye: Eye | None) -> tuple[TestedPlace, ...]:
+        if eye is None:
+            raise Unreadable("the points cannot be placed, since the exam does not say which eye was tested")
+        across = -1 if eye is Eye.OS and self._rule.orientation == "right-eye" else 1
+        up = 1 if self._rule.y == "up" else -1
+        return tuple((x * across, y * up) for x, y in places)
+
+    def _numbered(self, findings: Findings, numbers: list[int]) -> tuple[TestedPlace, ...]:
+        whole = sorted(numbers) == list(range(1, len(numbers) + 1))
+        if not (findings.pattern or whole or self._rule.places):
+            raise Unreadable("only some of the numbered points are sent, and the pattern is not named")
+        sequence = self._sequence(findings, len(numbers))
+        if not 1 <= min(numbers) <= max(numbers) <= len(sequence):
+            raise Unreadable(f"the points must be numbered from 1 to {len(sequence)}")
+        return tuple(sequence[number - 1] for number in numbers)
+
+    def _sequence(self, findings: Findings, count: int) -> tuple[TestedPlace, ...]:
+        """The places as tested, in the order in which this sender lists them."""
+        rule, eye = self._rule, findings.eye
+        if rule.places or eye is None:
+            return self._places(rule.places, eye)
+        pattern = findings.pattern or next((p for p in Pattern if self._size(p) == count), None)
+        if pattern is None:
+            raise Unreadable(f"no test pattern has {count} points")
+        findings.pattern = pattern
+        seen, drawn = (
+            as_tested(pattern, eye),
+            as_tested(pattern, Eye.OD if rule.orientation == "right-eye" else eye),
+        )
+        omitted = BLIND_SPOT[pattern] if rule.blind_spot == "omitted" else ()
+        order = _ORDERS[rule.order or "rows"]
+        return tuple(
+            seen[i] for i in sorted(range(len(seen)), key=lambda i: order(drawn[i])) if i not in omitted
+        )
+
+    def _size(self, pattern: Pattern) -> int:
+        return len(GRIDS[pattern]) - (len(BLIND_SPOT[pattern]) if self._rule.blind_spot == "omitted" else 0)
+
+    def _list(self, findings: Findings, row: Row, raw: str) -> None:
+        if len(raw) > MAX_FIELD:
+            raise Unreadable(f"a list of {len(raw):,} characters is too long to be a field's points")
+        if raw in ("", ERASE):
+            return
+        separator = (
+            r"[\^~]" if "^" in raw or "~" in raw else ";" if ";" in raw else r",?\s+" if " " in raw else ","
+        )
+        texts = re.split(separator, raw.strip())
+        if len(texts) <= 2:
+            raise Unreadable("a single point needs its place in OBX-4 as x,y, or points.order in the mapping")
+        sizes = [self._size(pattern) for pattern in Pattern if findings.pattern in (None, pattern)]
+        if "~" in raw and len(texts) > max(sizes) and not self._rule.places:
+            # Rows that are padded with gaps into a square, as on the printout.
+            texts = [text for text in texts if text.strip()]
+        layer = Layer(row.meaning.name)
+        points = self._points(texts, layer, row.meaning.scale)
+        places = self._sequence(findings, len(points))
+        if len(places) != len(points):
+            raise Unreadable(f"the list has {len(points)} values, where {len(places)} are expected")
+        findings.add_points(layer, places, points)
+
+
+def _measure(findings: Findings, row: Row, raw: str) -> None:
+    name, scale = row.meaning.name, row.meaning.scale
+    if raw == ERASE:
+        findings.erased.append(name)
+    elif (value := _value(name, raw, row.unit)) is not None:
+        findings.state(name, value if scale == 1 else round(value * scale, 6) + 0.0)
+
+
+@lru_cache(maxsize=_VALUES_KEPT)
+def _value(name: str, raw: str, unit: str) -> float | None:
+    return units.parse(name, scalar(raw), unit)

@@ -1,0 +1,263 @@
+"""One row of a table, from its stored form to facts."""
+
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from gateway.formats.tables import cells
+from gateway.formats.tables.cells import DateOrder
+from gateway.formats.tables.columns import DETAILS, PREFIXES
+from gateway.record.facts import UNDATED, ExamReport, Fact, Status, Unread
+from gateway.record.findings import EARLIEST_EXAM, Findings, Layer, Unreadable, as_tested
+from gateway.record.identity import Authorities, PatientId, Person, stable_id
+from gateway.record.messages import Problem, Reading
+from gateway.settings import Settings
+from gateway.terminology import synonyms, units
+from ml.clinical.exams import MEASURES, Eye, Kind
+from ml.clinical.grids import GRIDS, Pattern
+
+T = TypeVar("T")
+
+SENDER = "table"
+_BY_SIZE = {len(grid): pattern for pattern, grid in GRIDS.items()}
+_WITHDRAWN = {"final": False, "corrected": False, "withdrawn": True}
+
+
+class Row(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """A row's stored form: its cells as text, and what only the whole table could tell about them."""
+
+    cells: dict[str, str]
+    points: dict[Layer, list[str]] = {}
+    units: dict[str, str] = {}
+    date_order: DateOrder | None = None
+    estimated_birth: date | None = None  # one for each patient, from the age at their earliest row
+    repeat: bool = False  # the table has another test of this eye at the same time
+    revised: datetime | None = None  # when it was imported in place of an earlier row
+    partial: bool = False  # it lacks columns that the earlier row had, whose values stand
+    fault: str = ""  # its cells may have shifted
+    late_id: bool = False  # its patient number follows its eye or date, which then cannot vouch for it
+
+    def kind(self) -> Kind | None:
+        if any(map(any, self.points.values())):
+            return Kind.FIELD
+        kinds = {MEASURES[name].kind for name, text in self.cells.items() if text and name in MEASURES}
+        return next((kind for kind in Kind if kind in kinds), None)
+
+    def values(self) -> dict[str, float | str]:
+        """The filled cells by column, the same however their numbers are spelt."""
+        texts = self.cells | {
+            f"{PREFIXES[layer]}{number}": text
+            for layer, texts in self.points.items()
+            for number, text in enumerate(texts, 1)
+        }
+        return {name: _value(text) for name, text in texts.items() if text}
+
+    def measurements(self) -> list[tuple[str, float | str]]:
+        return sorted(item for item in self.values().items() if item[0] not in DETAILS)
+
+
+encode = msgspec.json.Encoder().encode
+decode = msgspec.json.Decoder(Row).decode
+
+
+class Reader:
+    def __init__(self, settings: Settings) -> None:
+        self._authorities = Authorities(settings)
+        self._zone = settings.timezone
+
+    def read(self, body: bytes) -> Reading:
+        try:
+            row = decode(body)
+        except (msgspec.MsgspecError, UnicodeError) as error:
+            return Reading(SENDER, type="row", problems=[Problem("", f"this is not a stored row: {error}")])
+        said = _Said(row)
+        findings = Findings(said.need("eye", _eye))
+        clock = self._date(said, findings)
+        number = said.need("patient_id", cells.patient_number)
+        said.measures(findings)
+        person = said.person(findings.day)
+        withdrawn = said.take("exam_status", _withdrawn)
+        reading = Reading(
+            SENDER, type="row", problems=[Problem("", row.fault)] if row.fault else said.problems
+        )
+        # A footnote has words where the patient number goes, and a shifted row may have anything there.
+        if number and (findings.eye or findings.day) and not (row.fault and row.late_id):
+            patient = self._authorities.identify(row.cells.get("authority"), number)
+            test = findings.pattern or row.kind()
+            name = findings.eye, findings.day, clock, test, row.repeat and row.measurements()
+            key = f"TABLE|{stable_id(patient.id, *name)}"
+            reading.facts = [_fact(row, patient, person, key, findings, bool(withdrawn), reading.problems)]
+        return reading
+
+    def _date(self, said: "_Said", findings: Findings) -> time | None:
+        """Date the findings. The time of day tells two tests apart even where its zone is unknown."""
+        moment = said.need("date", lambda text: cells.moment(text, said.row.date_order))
+        clock = said.take("time", cells.clock)
+        if moment is None:
+            return None
+        if clock is not None:
+            moment = datetime.combine(moment, clock)
+        if not EARLIEST_EXAM <= moment.date() <= date.today() + timedelta(1):
+            said.refuse("date", f"{moment.date()} is in the future or before {EARLIEST_EXAM.year}")
+            return None
+        findings.day = moment.date()
+        # Spreadsheets and databases write a bare date as midnight.
+        if moment.time() == time():
+            return None
+        if self._zone:
+            moment = moment.astimezone(self._zone) if moment.tzinfo else moment.replace(tzinfo=self._zone)
+            findings.day = moment.date()
+        if moment.tzinfo:
+            findings.time = datetime.fromisoformat(moment.isoformat())
+        return moment.time()
+
+
+class _Said:
+    """A row being read. Every cell is tried, so that one run lists all that is wrong with it."""
+
+    def __init__(self, row: Row) -> None:
+        self.row = row
+        self.problems: list[Problem] = []
+
+    def refuse(self, column: str, cause: object) -> None:
+        self.problems.append(Problem(f"column {column}", str(cause)))
+
+    def take(self, column: str, read: Callable[[str], T]) -> T | None:
+        if not (text := self.row.cells.get(column)):
+            return None
+        try:
+            if "\N{REPLACEMENT CHARACTER}" in text:
+                raise Unreadable("the text is not UTF-8; give its encoding, such as --encoding cp1252")
+            return read(text)
+        except Unreadable as error:
+            self.refuse(column, error)
+            return None
+
+    def need(self, column: str, read: Callable[[str], T]) -> T | None:
+        if not self.row.cells.get(column):
+            self.refuse(column, "it is empty")
+        return self.take(column, read)
+
+    def person(self, day: date | None) -> Person:
+        order = self.row.date_order
+        born = day and self.take("birth_date", lambda text: cells.birth_date(text, order, day.year))
+        estimate = None
+        if not born:
+            self.take("age", cells.age)
+            estimate = self.row.estimated_birth
+        names = self.take("family_name", str), self.take("given_name", str)
+        return Person(*names, born or estimate, estimate is not None, self.take("sex", synonyms.sex))
+
+    def measures(self, findings: Findings) -> None:
+        row = self.row
+        findings.device = self.take("device", str)
+        for name, text in row.cells.items():
+            if text and name in MEASURES:
+                try:
+                    if (value := cells.measure(name, text, row.units.get(name, ""))) is not None:
+                        findings.state(name, value)
+                except Unreadable as error:
+                    self.refuse(name, error)
+        # A pattern that was filled down a whole column does not make a field of an OCT row.
+        if row.kind() is not Kind.FIELD:
+            return
+        findings.strategy = self.take("strategy", synonyms.strategy)
+        findings.pattern = self.take("pattern", cells.pattern)
+        if row.cells.get("pattern") and findings.pattern is None:
+            return
+        for layer, texts in row.points.items():
+            if any(texts):
+                self._points(findings, layer, texts)
+        findings.pattern = findings.pattern or Pattern.P24_2
+
+    def _points(self, findings: Findings, layer: Layer, texts: list[str]) -> None:
+        prefix = PREFIXES[layer]
+        try:
+            pattern = findings.pattern = findings.pattern or _pattern_by_size(texts)
+            places = as_tested(pattern, findings.eye or Eye.OD)
+            if len(texts) < len(places) or any(texts[len(places) :]):
+                raise Unreadable(
+                    f"a {pattern} runs from {prefix}1 to {prefix}{len(places)}, the blind spot included,"
+                    f" but here the points end at {prefix}{_last(texts)}"
+                )
+        except Unreadable as error:
+            self.refuse("pattern", error)
+            return
+        texts = texts[: len(places)]
+        try:
+            units.require_decibels(self.row.units.get(f"{prefix}1", ""))
+            findings.add_points(layer, places, list(map(cells.point, texts)))
+        except Unreadable as error:
+            self.refuse(f"{prefix}{_first_bad(layer, texts)}", error)
+
+
+def _fact(
+    row: Row,
+    patient: PatientId,
+    person: Person,
+    key: str,
+    findings: Findings,
+    withdrawn: bool,
+    problems: list[Problem],
+) -> Fact:
+    at = row.revised or UNDATED
+    if not problems:
+        try:
+            exam = findings.exam()
+        except Unreadable as error:
+            problems.append(Problem("", str(error)))
+        else:
+            whole = not (withdrawn or row.partial)
+            return ExamReport(
+                patient=patient,
+                person=person,
+                at=at,
+                reported=row.revised,
+                key=key,
+                exact_key=True,
+                status=Status.WITHDRAWN if withdrawn else Status.FINAL,
+                exam=exam if whole else None,
+                patch=None if whole else findings,
+            )
+    return Unread(patient=patient, at=at, key=key, eye=findings.eye, day=findings.day)
+
+
+def _value(text: str) -> float | str:
+    value = cells.decimal(text)
+    return text if value is None else value
+
+
+def _eye(text: str) -> Eye:
+    if eye := synonyms.eye(text):
+        return eye
+    raise Unreadable(f"{text[:40]!r} is not an eye; write OD or OS, right or left")
+
+
+def _withdrawn(text: str) -> bool:
+    if text.lower() not in _WITHDRAWN:
+        raise Unreadable(f"{text[:40]!r} is not final, corrected or withdrawn")
+    return _WITHDRAWN[text.lower()]
+
+
+def _last(texts: list[str]) -> int:
+    return next(number for number in range(len(texts), 0, -1) if texts[number - 1])
+
+
+def _pattern_by_size(texts: list[str]) -> Pattern:
+    if len(texts) not in _BY_SIZE:
+        raise Unreadable(f"no pattern has {len(texts)} points; a 24-2 has 54, the blind spot included")
+    if not texts[-1] and any(_last(texts) <= size < len(texts) for size in _BY_SIZE):
+        raise Unreadable("the points could be of more than one pattern; add a pattern column")
+    return _BY_SIZE[len(texts)]
+
+
+def _first_bad(layer: Layer, texts: list[str]) -> int:
+    for number, text in enumerate(texts, 1):
+        try:
+            Findings().add_points(layer, [(0, 0)], [cells.point(text)])
+        except Unreadable:
+            return number
+    return 1

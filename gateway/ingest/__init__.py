@@ -1,0 +1,1 @@
+"""The one way into the store, for live messages, imports and replays."""

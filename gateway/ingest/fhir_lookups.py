@@ -1,0 +1,97 @@
+"""The sources of a live message: what was sent earlier, Isopter's own patients, and the hospital's server."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+from msgspec import Raw
+
+from gateway.fhir_client.hospital import Hospital
+from gateway.formats.fhir.incoming.envelope import GROUP_OF, Filed, Found, Write
+from gateway.formats.fhir.incoming.message import OWN_ID
+from gateway.formats.fhir.incoming.references import Unresolved
+from gateway.record.facts import UNDATED
+from gateway.record.identity import Authorities
+from gateway.record.messages import Kept
+from gateway.store import resources
+from gateway.store.database import Database
+
+_decode_filed = msgspec.json.Decoder(Filed).decode
+
+
+class Lookups:
+    def __init__(
+        self,
+        db: Database,
+        authorities: Authorities,
+        hospital: Hospital | None,
+        fetched: dict[str, Found | None],
+        site: str,
+        first_writes: dict[str, Write],
+    ) -> None:
+        self._db, self._authorities, self._hospital = db, authorities, hospital
+        self._fetched = fetched  # from the hospital's server, shared by the messages of one page
+        self._site = site  # Isopter's own base URL, as the sender knows it
+        self._first_writes = first_writes  # a held message keeps its place when it is read again
+        self._kept: dict[str, Kept | None] = {}
+        self.missed: set[str] = set()
+        self.unreachable = False
+
+    def kept(self, address: str) -> Kept | None:
+        if address not in self._kept:
+            self._kept[address] = resources.get(self._db, address)
+        return self._kept[address]
+
+    def find(self, address: str) -> Found | None:
+        address = address.replace(self._site, "", 1) if self._site else address
+        self.missed.add(address)
+        hospital, resource = self._hospital, address.removeprefix(GROUP_OF)
+        if hospital and resource.startswith(hospital.base):
+            found = self._fetch(hospital, address.replace(hospital.base, "", 1))
+        else:
+            found = self._sent_earlier(address) or self._own_patient(address)
+            if found is None and hospital and ":" not in address and address == resource:
+                found = self._fetch(hospital, address)
+        if found and found.address:
+            self.missed.discard(address)
+        return found
+
+    def write(self, address: str, digest: bytes, stated: datetime | None) -> Write:
+        earlier = self.kept(address)
+        last = earlier.written if earlier else UNDATED
+        first = self._first_writes.get(address)
+        resent = last if earlier and earlier.digest == digest and last != UNDATED else None
+        # Never before the last write, even if the clock has been put back.
+        now = max(datetime.now(UTC), last + timedelta(microseconds=1))
+        written = (first and first.written) or stated or resent or now
+        if written < last:
+            return Write(written, stale=True)
+        return Write(written, _decode_filed(earlier.filed) if earlier else [])
+
+    def _sent_earlier(self, address: str) -> Found | None:
+        kept = self.kept(address)
+        if kept is None or kept.content is None:
+            return None
+        if address.startswith(GROUP_OF):
+            return self._sent_earlier(kept.content.decode())
+        if not kept.content:
+            return Found()
+        return Found(Raw(kept.content), address, None if kept.written == UNDATED else kept.written)
+
+    def _own_patient(self, address: str) -> Found | None:
+        own = re.fullmatch(f"Patient/({OWN_ID})", address)
+        for patient in resources.known_patients(self._db, [own[1]]) if own else ():
+            number = {"system": self._authorities.system(patient.authority), "value": patient.number}
+            return Found(
+                Raw(msgspec.json.encode({"resourceType": "Patient", "identifier": [number]})), address
+            )
+        return None
+
+    def _fetch(self, hospital: Hospital, path: str) -> Found | None:
+        if path not in self._fetched:
+            try:
+                self._fetched[path] = hospital.find(path)
+            except Unresolved:
+                self.unreachable = True
+                raise
+        return self._fetched[path]

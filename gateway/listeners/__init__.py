@@ -1,0 +1,1 @@
+"""The sockets that exams arrive on, and the polling of a FHIR server."""

@@ -1,0 +1,1 @@
+"""Metrics, and stored predictions scored against later tests."""

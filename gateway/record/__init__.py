@@ -1,0 +1,1 @@
+"""The patient record: immutable facts, and the chart that they fold into. It is pure: no I/O."""

@@ -1,0 +1,216 @@
+"""A patient's chart: a pure function of their facts, shared by the workers, the API and `assess`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from datetime import date
+from typing import TypeVar
+
+from msgspec import Struct
+
+from gateway.record.corrections import ChartExam, about, current_exams, moves
+from gateway.record.deduplication import without_copies
+from gateway.record.facts import (
+    Baseline,
+    Decision,
+    Demographics,
+    ExamReport,
+    Exclusion,
+    Fact,
+    Merge,
+    Procedure,
+    Review,
+    Status,
+    Unmerge,
+    Unread,
+)
+from gateway.record.identity import PatientId, Person
+from gateway.record.merges import survivors
+from ml.clinical.exams import Eye, History, Surgery
+
+__all__ = ["Chart", "ChartExam", "fold"]
+
+F = TypeVar("F", bound=Fact | Decision)
+
+
+class Chart(Struct):
+    patient: PatientId
+    person: Person = Person()
+    merged_into: PatientId | None = None  # if so, the exams are on that patient's chart
+    aliases: list[PatientId] = []  # the identifiers merged into this one
+    exams: list[ChartExam] = []  # both eyes, oldest first
+    surgeries: list[Surgery] = []
+    decisions: list[Decision] = []  # oldest first, those since undone included
+    unread: list[Unread] = []
+    incomplete: bool = False
+    birth_date_conflict: bool = False
+
+    @property
+    def id(self) -> str:
+        return self.patient.id
+
+    def exam(self, observation_id: str) -> ChartExam | None:
+        return next((e for e in self.exams if observation_id in (e.observation_id, *e.copies)), None)
+
+    def exclusions(self) -> dict[str, Exclusion]:
+        """By Exam.id. A decision about any copy of an exam holds for the exam."""
+        made = _only(Exclusion, self.decisions)
+        if not made:
+            return {}
+        ids = {
+            copy.rpartition("-")[2]: e.exam.id for e in self.exams for copy in (e.observation_id, *e.copies)
+        }
+        latest = {ids[exclusion.exam]: exclusion for exclusion in made if exclusion.exam in ids}
+        return {exam: exclusion for exam, exclusion in latest.items() if not exclusion.undone}
+
+    def baseline(self, eye: Eye) -> Baseline | None:
+        return _in_force([baseline for baseline in _only(Baseline, self.decisions) if baseline.eye is eye])
+
+    def review(self, eye: Eye) -> Review | None:
+        return _in_force([review for review in _only(Review, self.decisions) if review.eye is eye])
+
+    def history(self, eye: Eye) -> History | None:
+        exams = tuple([e.exam for e in self.exams if e.exam.eye is eye])
+        if not exams:
+            return None
+        excluded, baseline = self.exclusions(), self.baseline(eye)
+        return History(
+            eye,
+            exams,
+            self.person.birth_date,
+            self.person.sex,
+            tuple([e.exam for e in self.exams if e.exam.eye is not eye and e.exam.id not in excluded]),
+            frozenset(exam.id for exam in exams if exam.id in excluded),
+            baseline.day if baseline else None,
+            tuple([surgery for surgery in self.surgeries if surgery.eye is eye]),
+            self.incomplete,
+            self.birth_date_conflict,
+        )
+
+    def histories(self) -> list[History]:
+        return [history for eye in Eye if (history := self.history(eye))]
+
+
+def fold(facts: Iterable[Fact]) -> dict[PatientId, Chart]:
+    """A chart for each identifier that the facts name, retired ones included."""
+    facts = list(facts)
+    merges = _only(Merge, facts)
+    survivor = survivors(merges, _only(Unmerge, facts))
+    corrections = defaultdict(list)
+    for report in _only(ExamReport, facts):
+        if report.status is Status.CORRECTED:
+            corrections[report.key].append(report)
+
+    owned: dict[PatientId, list[Fact]] = defaultdict(list, {merge.into: [] for merge in merges})
+    for fact in facts:
+        owner = survivor.get(fact.patient, fact.patient)
+        mine = owned[owner]
+        if not (
+            isinstance(fact, ExamReport)
+            and fact.key in corrections
+            and any(
+                survivor.get(c.patient, c.patient) != owner and moves(c, fact) for c in corrections[fact.key]
+            )
+        ):
+            mine.append(fact)
+
+    charts = {patient: _chart(patient, mine) for patient, mine in owned.items() if patient not in survivor}
+    for retired, into in sorted(survivor.items()):
+        charts[into].aliases.append(retired)
+        charts[retired] = Chart(retired, charts[into].person, merged_into=into)
+    return charts
+
+
+def _only(kind: type[F], facts: Iterable[Fact | Decision]) -> list[F]:
+    return [fact for fact in facts if isinstance(fact, kind)]
+
+
+def _in_force(decisions: list[F]) -> F | None:
+    return decisions[-1] if decisions and not getattr(decisions[-1], "undone", False) else None
+
+
+def _chart(patient: PatientId, facts: list[Fact]) -> Chart:
+    reports = _only(ExamReport, facts)
+    exams, whole = current_exams(reports)
+    exams = without_copies(exams)
+    unread = [u for u in _only(Unread, facts) if not any(_clears(report, u) for report in reports)]
+    # A withdrawn report may have been about someone else, so its details do not count.
+    standing: list[Fact] = [report for exam in exams for report in exam.reports]
+    person, conflict = _person(patient, [*standing, *_only(Demographics, facts)] or facts)
+    born = None if person.birth_date_estimated else person.birth_date
+    return Chart(
+        patient,
+        person,
+        exams=exams,
+        surgeries=_surgeries(_only(Procedure, facts)),
+        decisions=sorted(_only(Decision, facts), key=lambda decision: decision.at),
+        unread=unread,
+        incomplete=bool(unread) or not whole,
+        birth_date_conflict=conflict or bool(born and exams and exams[0].exam.day < born),
+    )
+
+
+def _clears(report: ExamReport, unread: Unread) -> bool:
+    said = about(report)
+    # A FHIR result with no id is keyed "what#content", and an unreadable one knows only "what".
+    later = report.at > unread.at or (report.at == unread.at and report.message != unread.message)
+    return (
+        unread.key in (report.key, report.key.partition("#")[0])
+        and later
+        and unread.eye in (None, said.eye)
+        and unread.day in (None, said.day)
+    )
+
+
+def _surgeries(procedures: list[Procedure]) -> list[Surgery]:
+    ordered = sorted(procedures, key=lambda p: (p.at, p.withdrawn, p.surgery.day, p.surgery.name))
+    latest = {(p.key, p.surgery.eye, p.surgery.operation): p for p in ordered}
+    once = {
+        (p.surgery.day, p.surgery.eye, p.surgery.operation): p.surgery
+        for p in latest.values()
+        if not p.withdrawn
+    }
+    return [once[key] for key in sorted(once)]
+
+
+def _person(patient: PatientId, facts: list[Fact]) -> tuple[Person, bool]:
+    """The patient's details, and whether birth dates contradict each other."""
+    said = [(fact, fact.person) for fact in facts if fact.person]
+    people = {person for _, person in said}
+    if len(people) <= 1:
+        return (people.pop() if people else Person()), False
+    # The last word goes to the surviving identifier, then to the patient index, then to the newest.
+    said.sort(
+        key=lambda pair: (
+            pair[0].patient == patient,
+            isinstance(pair[0], Demographics),
+            pair[0].at,
+            repr(pair[1]),
+        )
+    )
+    newest = [person for _, person in reversed(said)]
+    named = next((person for person in newest if person.family or person.given), Person())
+
+    births = [
+        (fact, person.birth_date)
+        for fact, person in said
+        if person.birth_date and not person.birth_date_estimated
+    ]
+    birth_date: date | None
+    if registered := [(fact, born) for fact, born in births if isinstance(fact, Demographics)]:
+        # An update from the patient index settles whatever was sent before it.
+        update, birth_date = registered[-1]
+        conflict = any(born != birth_date and fact.at > update.at for fact, born in births)
+    elif births:
+        counts = Counter(born for _, born in births)
+        birth_date, conflict = counts.most_common(1)[0][0], len(counts) > 1
+    else:
+        estimates = sorted(person.birth_date for person in people if person.birth_date)
+        birth_date, conflict = (estimates[len(estimates) // 2] if estimates else None), False
+    return Person(
+        named.family,
+        named.given,
+        birth_date,
+        birth_date_estimated=birth_date is not None and not births,
+        sex=next((person.sex for person in newest if person.sex), None),
+        deceased=next((person.deceased for person in newest if person.deceased is not None), None),
+    ), conflict

@@ -1,0 +1,115 @@
+"""Exams that arrive in pieces, as in FHIR's Eye Care guide, where each number is a result of its own."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import timedelta
+
+from gateway.record.facts import UNDATED, ExamReport, Status
+from gateway.record.findings import Findings, Unreadable
+from ml.clinical.exams import Exam, Kind
+
+# Some senders stamp each number as they export it. A second test is told apart by its differing values.
+_ONE_SITTING = timedelta(minutes=10)
+
+
+def assemble(pieces: Iterable[ExamReport]) -> tuple[list[tuple[Exam, list[ExamReport]]], bool]:
+    """Each exam with its pieces, and whether it was clear for every piece which exam it belongs to."""
+    visits: dict[object, dict[object, list[ExamReport]]] = defaultdict(lambda: defaultdict(list))
+    for piece in sorted(pieces, key=lambda piece: (_said(piece).time or UNDATED, piece.key)):
+        said = _said(piece)
+        # Pressure and acuity are exams in their own right, and are often measured twice.
+        together = piece.key if said.kind is Kind.CLINICAL else (piece.part_of, said.time)
+        visits[said.eye, said.day, said.kind][together].append(piece)
+
+    exams, clear = [], True
+    for visit in visits.values():
+        for sitting in _sittings(map(_corrected, visit.values())):
+            try:
+                findings = _sum(sitting)
+                if is_enough(findings):
+                    exams.append((findings.exam(), sorted(sitting, key=_leading)))
+            except Unreadable:
+                clear = False
+    return exams, clear
+
+
+def _said(piece: ExamReport) -> Findings:
+    return piece.patch or Findings()
+
+
+def _corrected(group: list[ExamReport]) -> list[ExamReport]:
+    """Without the pieces that a more final one states again."""
+    order = list(Status)
+    best: dict[object, int] = {}
+    for piece in group:
+        best[_subject(piece)] = max(best.get(_subject(piece), 0), order.index(piece.status))
+    return [piece for piece in group if order.index(piece.status) == best[_subject(piece)]]
+
+
+def _subject(piece: ExamReport) -> object:
+    said = _said(piece)
+    places = frozenset((layer, places) for layer, (places, _) in said.points.items())
+    return frozenset(said.values), places, frozenset(said.printouts), said.pattern is None
+
+
+def _sittings(groups: Iterable[list[ExamReport]]) -> list[list[ExamReport]]:
+    sittings: list[list[ExamReport]] = []
+    for group in groups:
+        earlier = next((sitting for sitting in reversed(sittings) if _continues(sitting, group)), None)
+        if earlier is None:
+            sittings.append(group)
+        else:
+            earlier += group
+    return sittings
+
+
+def _continues(sitting: list[ExamReport], group: list[ExamReport]) -> bool:
+    last, first = _said(sitting[-1]).time, _said(group[0]).time
+    grouped = group[0].part_of and any(piece.part_of == group[0].part_of for piece in sitting)
+    if not grouped and last and first and abs(first - last) > _ONE_SITTING:
+        return False
+    try:
+        whole, before, after = _sum(sitting + group), _sum(sitting), _sum(group)
+        if is_enough(whole):
+            whole.exam()
+    except Unreadable:
+        return False
+    # A field that names no pattern is a 24-2, so it must not take the pattern of the test beside it.
+    complete = whole.kind is Kind.FIELD and is_enough(before) and is_enough(after) and not grouped
+    return not complete or last == first or before.pattern == after.pattern
+
+
+def _sum(pieces: list[ExamReport]) -> Findings:
+    first = _said(pieces[0])
+    whole = Findings(first.eye, first.day)
+    for said in map(_said, pieces):
+        for name in "pattern", "strategy":
+            known, stated = getattr(whole, name), getattr(said, name)
+            if known and stated and known != stated:
+                raise Unreadable(f"the pieces of the exam differ in their {name}")
+            setattr(whole, name, known or stated)
+        whole.time, whole.device = whole.time or said.time, whole.device or said.device
+        for name, value in said.values.items():
+            if name == "acuity_logmar":
+                # Unaided, corrected and best corrected come together. The models read the best.
+                whole.values[name] = min(value, whole.values.get(name, value))
+            else:
+                whole.state(name, value)
+        for layer, (places, values) in said.points.items():
+            whole.add_points(layer, places, values)
+        for layer, values in said.printouts.items():
+            whole.add_printout(layer, values)
+    return whole
+
+
+def is_enough(findings: Findings) -> bool:
+    """A field's duration or reliability is no exam until its MD, VFI or points have come."""
+    if findings.kind is not Kind.FIELD:
+        return bool(findings.values.keys() - {"oct_signal"})
+    return bool(findings.points or findings.printouts or findings.values.keys() & {"md", "vfi"})
+
+
+def _leading(piece: ExamReport) -> tuple[bool, bool, str]:
+    """The exam takes its id and its source from its main piece."""
+    said = _said(piece)
+    return not said.values.keys() & {"md", "rnfl_mean", "iop"}, not is_enough(said), piece.key

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of eyes: logs, TLS, child processes and the broker."""

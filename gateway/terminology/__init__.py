@@ -1,0 +1,1 @@
+"""Codes, units and synonyms, shared by every format."""

@@ -1,0 +1,1 @@
+"""From the models' numbers to what is said of an eye: estimates, flags and their words."""
