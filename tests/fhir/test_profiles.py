@@ -15,8 +15,8 @@ from ml.clinical.exams import MEASURES, Exam, Eye, Strategy
 from ml.clinical.grids import GRIDS, Pattern
 from ml.results import Assessment, Model
 from ml.simulate.patients import Story
+from scripts.write_profiles import FOLDER, definitions
 from tests.fhir.clinic import Clinic, found, someone
-from tests.fhir.definitions import FOLDER, definitions
 from tests.support.facts import at
 
 SUBJECT = {"reference": "Patient/p1"}
@@ -50,7 +50,7 @@ def shape(value):
 
 def test_the_committed_definitions_are_in_step_with_the_code():
     committed = {path.name: json.loads(path.read_text()) for path in FOLDER.glob("*.json")}
-    assert committed == json.loads(json.dumps(definitions())), "run python -m tests.fhir.definitions"
+    assert committed == json.loads(json.dumps(definitions())), "run python -m scripts.write_profiles"
 
 
 def test_every_part_of_an_assessment_shows_in_some_risk_assessment(varied):

@@ -1,4 +1,4 @@
-"""Writes fhir_profiles/ from the code's own enums and tables: python -m tests.fhir.definitions"""
+"""Writes fhir_profiles/ from the code's own enums and tables: python -m scripts.write_profiles"""
 
 import json
 import tempfile

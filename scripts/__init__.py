@@ -1,0 +1,1 @@
+"""Commands for contributors. They are not in the wheel."""
