@@ -6,7 +6,6 @@ from datetime import date
 from pathlib import Path
 
 import fhir_profiles
-from gateway.formats.fhir.risk_assessment import MODEL_NAMES
 from gateway.formats.fhir.terms import DEFINITIONS, HL7, SYSTEMS, UCUM
 from gateway.terminology import codes
 from ml.clinical.exams import MEASURES, SECTORS, Eye
@@ -70,10 +69,10 @@ def terminology():
         flag: flag.capitalize().replace("-", " ") + (" (needs review)" if flag in NEEDS_REVIEW else "")
         for flag in FlagCode
     }
-    outcomes = dict(zip(Model, ("True worsening", "Rapid worsening", "A central defect"), strict=True))
+    outcomes = {model: model.spec.event_name for model in Model}
     bound = [
         ("eye", "Which eye.", {eye: f"{eye.side.capitalize()} eye" for eye in Eye}),
-        ("model", "Isopter's models.", MODEL_NAMES),
+        ("model", "Isopter's models.", {model: model.spec.title for model in Model}),
         ("outcome", "What each model's probability is of.", outcomes),
         ("flag", "Review flags, most pressing first.", flags),
         (

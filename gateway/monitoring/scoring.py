@@ -17,7 +17,8 @@ from ml.clinical.regression import FEWEST_TESTS, fit_lines
 from ml.clinical.surface import Floats
 from ml.clinical.trends import ESTABLISHED_TESTS, ESTABLISHED_YEARS
 from ml.models.places import CENTRE, averaging, defect, distances
-from ml.results import RAPID_DB_PER_YEAR, Assessment, PointIntervals
+from ml.results import Assessment, PointIntervals
+from ml.results.model_table import RAPID_DB_PER_YEAR
 from ml.selection import Selection
 
 # A later test is scored once for each horizon, by the forecast that was made nearest to that long before it.

@@ -10,19 +10,12 @@ from msgspec.structs import replace
 from gateway.record.facts import Review
 from gateway.record.identity import PatientId
 from ml.clinical.exams import Eye, History, Kind
-from ml.results import NEEDS_REVIEW, Assessment, FlagCode, Model
+from ml.results import NEEDS_REVIEW, Assessment, FlagCode
 
 # A backlog must not flood the clinic with eyes that it no longer follows.
 FOLLOWED_FOR = timedelta(days=730)
 # About twice the test-to-test scatter of MD: a fall this far changes a reviewed picture.
 REOPENING_LOSS_DB = 2.0
-# The flags that one model alone raises. The rest are about the eye or its tests.
-FLAG_MODELS = {
-    FlagCode.RAPID_WORSENING: Model.RAPID_WORSENING,
-    FlagCode.ACCELERATION: Model.PROGRESSION,
-    FlagCode.PROGRESSION: Model.PROGRESSION,
-    FlagCode.CENTRAL_LOSS: Model.CENTRAL_FIELD,
-}
 _URGENCY = {code: len(FlagCode) - order for order, code in enumerate(FlagCode) if code in NEEDS_REVIEW}
 
 

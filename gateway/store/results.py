@@ -22,7 +22,6 @@ from ml.results import Model
 _encode = msgspec.json.Encoder(order="deterministic").encode
 _INSERT_RESULT = results.insert()
 _decode = msgspec.json.Decoder(Result).decode
-_RISK_COLUMNS = [(model, model.name.lower(), f"{model.name.lower()}_level") for model in Model]
 _CURRENT = sa.select(results).join(
     eyes, (eyes.c.id == results.c.eye_id) & (eyes.c.version == results.c.version)
 )
@@ -152,7 +151,7 @@ def _write(
 
 def _searchable(result: Result) -> dict[str, Any]:
     found = result.assessment
-    row = {
+    row: dict[str, Any] = {
         "patient_id": result.patient.id,
         "eye": found.eye.value,
         "bundle": found.bundle,
@@ -168,9 +167,9 @@ def _searchable(result: Result) -> dict[str, Any]:
         "task": result.task and result.task.value,
         "urgency": urgency(found),
     }
-    for model, probability, level in _RISK_COLUMNS:
+    for model in Model:
         risk = None if result.withdrawn else found.risk(model)
-        row[probability], row[level] = (risk.probability, str(risk.level)) if risk else (None, None)
+        row[model.field], row[f"{model.field}_level"] = risk and risk.probability, risk and str(risk.level)
     return row
 
 

@@ -21,6 +21,8 @@ from sqlalchemy import (
     text,
 )
 
+from ml.results import Model
+
 
 class Moment(TypeDecorator[datetime]):
     """A time in UTC, with its offset on both databases."""
@@ -135,19 +137,14 @@ eyes = Table(
     Column("next_test", Date),
     Column("md", Double),
     Column("md_rate", Double),
-    Column("progression", Double),
-    Column("progression_level", Text),
-    Column("rapid_worsening", Double),
-    Column("rapid_worsening_level", Text),
-    Column("central_field", Double),
-    Column("central_field_level", Text),
+    *(c for m in Model for c in (Column(m.field, Double), Column(f"{m.field}_level", Text))),
     Column("preliminary", Boolean, nullable=False),  # of the central field
     Column("needs_10_2", Boolean, nullable=False),
     Column("flags", Text, nullable=False),  # " progression too-few-tests "
     Column("task", Text),  # a TaskState
     Column("urgency", Double, nullable=False, index=True),  # the worklist's order, highest first
     # For _sort=probability.
-    *(Index(f"eyes_by_{risk}", risk, "id") for risk in ("progression", "rapid_worsening", "central_field")),
+    *(Index(f"eyes_by_{model.field}", model.field, "id") for model in Model),
 )
 
 results = Table(

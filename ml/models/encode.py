@@ -17,7 +17,7 @@ from ml.clinical.grids import Pattern
 from ml.clinical.indices import as_24_2, from_total_deviation, total_deviation
 from ml.clinical.norms import normal
 from ml.clinical.surface import Floats
-from ml.models.places import CENTRE, WIDE, Indexes, averaging, central_normal, likeness, resample
+from ml.models.places import CENTRE, WIDE, Indexes, averaging, central_normal, resample, similarity
 from ml.selection import Selection, has_points
 
 # Each is the mean of the eye's last three readings.
@@ -27,7 +27,7 @@ RNFL_FLOORS_UM = {"cirrus": 57.0, "spectralis": 49.2, "rtvue": 64.7}
 USUAL_RNFL_FLOOR_UM = 52.0
 CENTRAL_MEMORY_YEARS = 1.0
 
-_LIKENESS = averaging(likeness(WIDE, WIDE, 4, 30))
+_SIMILARITY = averaging(similarity(WIDE, WIDE, 4, 30))
 _NO_CONTEXT = [nan] * len(CONTEXT)
 
 
@@ -113,7 +113,7 @@ def _fill_from_neighbours(td: Floats) -> Floats:
     measured = ~np.isnan(td)
     if measured.all():
         return td
-    weights = _LIKENESS + 1e-6  # an untested hemifield borrows from the other
+    weights = _SIMILARITY + 1e-6  # an untested hemifield borrows from the other
     return np.where(measured, td, np.where(measured, td, 0) @ weights / np.maximum(measured @ weights, 1e-12))
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ml.clinical.norms import ADULT_AGE, REFERENCE_AGE
 from ml.models import places
 from ml.models.encode import Batch
-from ml.models.places import CENTRE, WIDE, averaging, likeness
+from ml.models.places import CENTRE, WIDE, averaging, similarity
 from ml.models.series import Series, sent
 
 MEMORY_YEARS = 2.5
@@ -72,16 +72,16 @@ class Geometry(nn.Module):
         super().__init__()
         others, ages = 1 - np.eye(len(WIDE)), REFERENCE_AGE + np.arange(2)
         fixed = {
-            "near": averaging(likeness(WIDE, WIDE, 3, 60) * others),
-            "along": averaging(likeness(WIDE, WIDE, 30, 12) * others),
+            "near": averaging(similarity(WIDE, WIDE, 3, 60) * others),
+            "along": averaging(similarity(WIDE, WIDE, 30, 12) * others),
             "mirror": places.nearest(WIDE * [1, -1], WIDE, 1)[:, 0],
             "upper": np.sign(WIDE[:, 1]) / 26,
             "beside": places.nearest(WIDE, WIDE, 5)[:, 1:].T,
-            "to_centre": averaging(likeness(CENTRE, WIDE, 2, 60)),
-            "to_centre_along": averaging(likeness(CENTRE, WIDE, 12, 15)),
+            "to_centre": averaging(similarity(CENTRE, WIDE, 2, 60)),
+            "to_centre_along": averaging(similarity(CENTRE, WIDE, 12, 15)),
             "to_centre_around": averaging(np.exp(-np.linalg.norm(CENTRE[:, None] - WIDE, axis=2) / 5)),
             "centre_nearest": places.nearest(CENTRE, WIDE, 5).T,
-            "centre_near": likeness(CENTRE, CENTRE, 2, 40) * (1 - np.eye(len(CENTRE))),
+            "centre_near": similarity(CENTRE, CENTRE, 2, 40) * (1 - np.eye(len(CENTRE))),
             "centre_mirror": places.nearest(CENTRE * [1, -1], CENTRE, 1)[:, 0],
             "wide_norms": np.diff(places.wide_normal(ages), axis=0, prepend=0),
             "centre_norms": np.diff(places.central_normal(ages), axis=0, prepend=0),

@@ -9,7 +9,7 @@ from ml.clinical.anatomy import disc_angle, sectors
 from ml.clinical.grids import BLIND_SPOT, GRIDS, Pattern
 from ml.clinical.norms import normal, normal_at
 from ml.clinical.surface import Floats
-from ml.results import DEFECT_DB, DEFECT_POINTS
+from ml.results.model_table import DEFECT_DB, DEFECT_POINTS
 
 Indexes = NDArray[np.intp]
 
@@ -43,7 +43,7 @@ def distances(to: Floats, source: Floats) -> Floats:
     return apart + 1000 * (to[:, None, 1] * source[:, 1] < 0)
 
 
-def likeness(to: Floats, source: Floats, reach_deg: float, fibre_deg: float) -> Floats:
+def similarity(to: Floats, source: Floats, reach_deg: float, fibre_deg: float) -> Floats:
     """(to, source) from 1 down to 0: near in the field, and served by nearby fibres at the disc."""
     turn = (disc_angle(*to.T)[:, None] - disc_angle(*source.T) + 180) % 360 - 180
     alike: Floats = np.exp(-np.hypot(distances(to, source) / reach_deg, turn / fibre_deg))

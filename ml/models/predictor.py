@@ -8,13 +8,16 @@ from torch import Tensor, nn
 
 from ml.clinical.surface import Floats
 from ml.models import features
+from ml.models.central_field.networks import CentralInputs, CentralNet
 from ml.models.encode import Batch
 from ml.models.features import GROUPS, Observed
 from ml.models.field_features import Geometry, Points
-from ml.models.heads import CentralInputs, CentralNet, ChangeNet, ForecastNet, Inputs, MdNet, RapidNet
+from ml.models.inputs import Inputs
+from ml.models.progression.networks import ChangeNet, ForecastNet, MdNet
+from ml.models.rapid_worsening.networks import RapidNet
 from ml.models.series import sent
 from ml.models.trend import RNFL_NOISE_UM, Z_90, Posterior, Trend
-from ml.results import RAPID_DB_PER_YEAR
+from ml.results.model_table import RAPID_DB_PER_YEAR
 
 MAX_HORIZON_YEARS = 10.0
 MILESTONES_DB, MILESTONE_YEARS = (-12.0, -20.0), 5.0
@@ -31,23 +34,25 @@ class Predictions(NamedTuple):
     rate: Floats
     recent_rate: Floats
     acceleration: Floats
-    sudden_change: Floats
+    sudden_change: Floats  # of the last MD, or 0
     noise: Floats
     progression: Floats
     vfi_rate: Floats
     sector_rates: Floats
     point_rates: Floats
-    rapid: Floats
+    rapid_worsening: Floats
     drivers: Floats  # (eyes, DRIVERS) each one's push on the log odds of rapid worsening
     md_forecast: Floats  # (eyes, horizons, 3)
     point_forecast: Floats  # (eyes, horizons, 52, 3) sensitivity
     milestones: Floats  # (eyes, MILESTONES_DB)
-    central: Floats  # (eyes, 68, 3) sensitivity
-    central_defect: Floats
+    central_points: Floats  # (eyes, 68, 3) sensitivity
+    central_field: Floats  # the chance of a central defect
     central_depth: Floats  # the deviation of the fifth worst place
-    height_rate: Floats
+    height_rate: Floats  # of the field's best points
     psd_rate: Floats
-    rnfl: Floats  # (eyes, 3) slope, its standard error, and the thickness above the floor
+    rnfl_rate: Floats
+    rnfl_error: Floats  # the standard error of that rate
+    above_rnfl_floor: Floats
 
 
 def _chance_below(limit: Tensor | float, interval: Tensor) -> Tensor:
@@ -160,15 +165,17 @@ class Predictor(nn.Module):
             "vfi_rate": change.vfi_rate,
             "sector_rates": change.sector_rates,
             "point_rates": change.point_rates,
-            "rapid": rapid,
+            "rapid_worsening": rapid,
             "drivers": drivers,
             "md_forecast": md[:, :-1].clamp(min=LOWEST_MD_DB),
             "point_forecast": forecast.clamp(0, MAX_SENSITIVITY_DB),
             "milestones": _milestones(level, md[:, -1], posterior.noise),
-            "central": central.clamp(0, MAX_SENSITIVITY_DB),
-            "central_defect": defect.sigmoid(),
+            "central_points": central.clamp(0, MAX_SENSITIVITY_DB),
+            "central_field": defect.sigmoid(),
             "central_depth": central_td.kthvalue(5).values,
             "height_rate": points.height_rate,
             "psd_rate": seen.psd.slope(0.5),
-            "rnfl": torch.stack([rnfl.slope(), rnfl_error, rnfl.mean - rnfl.slope(1) * rnfl.mean_years], 1),
+            "rnfl_rate": rnfl.slope(),
+            "rnfl_error": rnfl_error,
+            "above_rnfl_floor": rnfl.mean - rnfl.slope(1) * rnfl.mean_years,
         }

@@ -12,7 +12,7 @@ from ml.clinical.indices import from_total_deviation, md_weights
 from ml.clinical.surface import Floats
 from ml.models.encode import USUAL_RNFL_FLOOR_UM
 from ml.models.places import SEEING, central_normal, wide_normal
-from ml.results import PROGRESSING_POINTS, PROGRESSION_DB_PER_YEAR
+from ml.results.model_table import PROGRESSING_POINTS, PROGRESSION_DB_PER_YEAR
 from ml.simulate import fields
 from ml.simulate.fields import Eyes
 

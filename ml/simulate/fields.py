@@ -12,7 +12,7 @@ import numpy as np
 from numpy.random import Generator
 
 from ml.clinical.surface import Floats
-from ml.models.places import CENTRE, WIDE, averaging, likeness
+from ml.models.places import CENTRE, WIDE, averaging, similarity
 
 # The retest SD of one point, by its true sensitivity. Below 0 dB a point is only now and then seen.
 _NOISE_AT_DB = (-12, -4, 2, 10, 15, 20, 24, 27, 30, 34)
@@ -43,7 +43,7 @@ class Eyes(NamedTuple):
 @cache
 def _root(central: bool, reach_deg: float, fibre_deg: float) -> Floats:
     places = CENTRE if central else WIDE
-    values, vectors = np.linalg.eigh(likeness(places, places, reach_deg, fibre_deg))
+    values, vectors = np.linalg.eigh(similarity(places, places, reach_deg, fibre_deg))
     root: Floats = (vectors * np.sqrt(values.clip(0))) @ vectors.T
     return root
 
@@ -71,7 +71,7 @@ def _shapes(rng: Generator, td: Floats) -> Floats:
     """Loss is part diffuse and part focal, and favours the edges of what is already damaged."""
     count = len(td)
     defect = (np.quantile(td, 0.85, axis=1, keepdims=True) - td).clip(0, 12) / 12
-    nearby = defect @ averaging(likeness(WIDE, WIDE, 6, 30))
+    nearby = defect @ averaging(similarity(WIDE, WIDE, 6, 30))
     patches = np.where(
         rng.random((count, 1)) < 0.5, _patches(rng, (count,), 30, 40), _patches(rng, (count,), 12, 25)
     )
@@ -123,8 +123,8 @@ def true_td(eyes: Eyes, years: Floats) -> Floats:
 @cache
 def _kriging() -> tuple[Floats, Floats]:
     """The weights that carry the 24-2 to the 10-2, and the SD that they leave unexplained at each place."""
-    between = likeness(WIDE, CENTRE, 14, 50)
-    weights = np.linalg.solve(likeness(WIDE, WIDE, 14, 50), between)
+    between = similarity(WIDE, CENTRE, 14, 50)
+    weights = np.linalg.solve(similarity(WIDE, WIDE, 14, 50), between)
     return weights / weights.sum(axis=0), np.sqrt((1 - (weights * between).sum(axis=0)).clip(0))
 
 
@@ -135,7 +135,7 @@ def true_central_td(eyes: Eyes, wide_td: Floats) -> Floats:
     loss = (height - wide_td.clip(-36)) @ weights
     # The very centre is spared longest, and defects have steep edges that a coarse grid steps over.
     loss = loss * np.interp(np.hypot(*CENTRE.T), (0, 4.2), (0.45, 1))
-    around = (height - wide_td).clip(0, 30) @ averaging(likeness(CENTRE, WIDE, 5, 60))
+    around = (height - wide_td).clip(0, 30) @ averaging(similarity(CENTRE, WIDE, 5, 60))
     latent = np.log(loss.clip(0) + 2.5) + eyes.detail[:, None] * doubt * (0.55 + 0.09 * around.clip(max=9))
     td: Floats = height - np.minimum(np.exp(latent) - 2.5 + loss.clip(max=0), 40)
     return td

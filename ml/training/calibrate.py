@@ -4,10 +4,11 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
+from ml.models.central_field.networks import CentralInputs
 from ml.models.encode import encode
-from ml.models.heads import CentralInputs, Inputs
+from ml.models.inputs import Inputs
 from ml.models.predictor import Predictor
-from ml.results import RAPID_DB_PER_YEAR
+from ml.results.model_table import RAPID_DB_PER_YEAR
 from ml.selection import select
 from ml.simulate import cohort, fields
 from ml.training.fit import rows

@@ -5,12 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ml.models.central_field.networks import CentralInputs
 from ml.models.features import GROUPS
-from ml.models.heads import MEMBERS, CentralInputs, Inputs
+from ml.models.inputs import Inputs
 from ml.models.places import WIDE
 from ml.models.predictor import Predictor
+from ml.models.rapid_worsening.networks import MEMBERS
 from ml.models.trend import Evidence
-from ml.results import RAPID_DB_PER_YEAR
+from ml.results.model_table import RAPID_DB_PER_YEAR
 from ml.training.fit import Trainer, log_loss, pinball, rows, sampler
 from ml.training.split import FOLDS
 from ml.training.tables import Centres, Later, Rates, Source

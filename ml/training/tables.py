@@ -14,8 +14,9 @@ from torch import Tensor
 from ml.clinical.grids import Pattern
 from ml.clinical.norms import normal
 from ml.clinical.surface import Floats
+from ml.models.central_field.networks import CentralInputs
 from ml.models.encode import encode
-from ml.models.heads import CentralInputs, Inputs
+from ml.models.inputs import Inputs
 from ml.models.places import defect, wide_normal
 from ml.models.predictor import Predictor
 from ml.selection import Selection, has_points, select

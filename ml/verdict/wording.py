@@ -3,57 +3,29 @@
 from collections.abc import Sequence, Set
 
 from ml.clinical.grids import Pattern
+from ml.models.estimates import Estimates
 from ml.models.predictor import DRIVERS
 from ml.results import FlagCode, Interval, Level
 from ml.selection import Selection
-from ml.verdict.estimates import Estimates, percent, rate_text
 
 NOTABLE_PUSH = 0.25  # on the log odds
-_CANNOT_REASSURE = frozenset(
-    {
-        FlagCode.TOO_FEW_TESTS,
-        FlagCode.LOW_CONFIDENCE,
-        FlagCode.SUDDEN_CHANGE,
-        FlagCode.AT_FLOOR,
-        FlagCode.POSSIBLY_NEUROLOGICAL,
-        FlagCode.ACCELERATION,
-    }
-)
-# The first flag that the eye has sets the months to its next test. Four months gives six tests in two
-# years, which is what it takes to find a loss of 2 dB a year (Chauhan 2008).
-_MONTHS = {
-    FlagCode.POSSIBLY_NEUROLOGICAL: 1,
-    FlagCode.SUDDEN_CHANGE: 2,
-    FlagCode.ACCELERATION: 3,
-    FlagCode.RAPID_WORSENING: 3,
-    FlagCode.UNRELIABLE_TEST: 4,
-    FlagCode.PROGRESSION: 4,
-    FlagCode.RNFL_THINNING: 4,
-    FlagCode.CENTRAL_LOSS: 6,
-    FlagCode.AT_FLOOR: 6,
-    FlagCode.LOW_CONFIDENCE: 6,
-}
 
 
-def can_reassure(chosen: Selection, codes: Set[FlagCode]) -> bool:
-    return codes.isdisjoint(_CANNOT_REASSURE) and not chosen.only_unreliable
+def percent(probability: float) -> str:
+    """No model here can tell 99% from certainty."""
+    return "over 99%" if probability > 0.99 else "under 1%" if probability < 0.01 else f"{probability:.0%}"
 
 
-def level(probability: float, limits: tuple[float, float], high: bool, reassuring: bool) -> Level:
-    """`limits` are where low ends and moderate begins. Between them the tests have not decided."""
-    if high:
-        return Level.HIGH
-    if probability >= limits[1]:
-        return Level.MODERATE
-    return Level.LOW if reassuring and probability < limits[0] else Level.INDETERMINATE
+def rate_text(rate: Interval) -> str:
+    return f"{rate.estimate:+.2f} dB a year (90% interval {rate.low:+.2f} to {rate.high:+.2f})"
 
 
 def next_test_months(chosen: Selection, codes: Set[FlagCode], levels: Sequence[Level]) -> int:
     if not chosen.fields:
         return 0  # a field is due now
-    months = next((months for code, months in _MONTHS.items() if code in codes), 12)
-    if FlagCode.TOO_FEW_TESTS in codes:
-        return min(months, 4 if chosen.years < 2 else 6)
+    months = min([code.spec.months for code in codes], default=12)
+    if chosen.years < 2:
+        return min(months, 4)
     return months if all(level is Level.LOW for level in levels) else min(months, 6)
 
 
@@ -66,7 +38,9 @@ def _verdict(found: Estimates, codes: Set[FlagCode], levels: Sequence[Level]) ->
         if FlagCode.RAPID_WORSENING not in codes:
             return "Likely worsening"
         # The flag is raised long before rapid worsening is likely.
-        return "Likely worsening rapidly" if found.rapid > 0.5 else "Likely worsening, perhaps rapidly"
+        return (
+            "Likely worsening rapidly" if found.rapid_worsening > 0.5 else "Likely worsening, perhaps rapidly"
+        )
     if FlagCode.RAPID_WORSENING in codes:
         return "At high risk of rapid worsening"
     if FlagCode.SUDDEN_CHANGE in codes:
@@ -85,7 +59,7 @@ def _verdict(found: Estimates, codes: Set[FlagCode], levels: Sequence[Level]) ->
 
 
 def summary(chosen: Selection, found: Estimates, codes: Set[FlagCode], levels: Sequence[Level]) -> str:
-    fields, rapid = chosen.fields, f"the chance of rapid worsening is {percent(found.rapid)}"
+    fields, rapid = chosen.fields, f"the chance of rapid worsening is {percent(found.rapid_worsening)}"
     if not fields:
         if not chosen.others:
             return "No test of this eye could be used, so nothing can be said of it."
@@ -125,11 +99,9 @@ def _verb(push: float) -> str:
     return ("strongly " if abs(push) >= 1 else "") + ("raised" if push > 0 else "lowered")
 
 
-def drivers(
-    chosen: Selection, found: Estimates, pushes: Sequence[float], sectors: dict[str, Interval] | None
-) -> list[str]:
+def drivers(chosen: Selection, found: Estimates, codes: Set[FlagCode]) -> list[str]:
     """The inputs that moved the risk most, against a usual eye's; then where the loss is."""
-    ranked = sorted(zip(DRIVERS, pushes, strict=True), key=lambda driver: -abs(driver[1]))
+    ranked = sorted(zip(DRIVERS, found.drivers, strict=True), key=lambda driver: -abs(driver[1]))
     sentences = [
         f"{subject} {_verb(push)} the risk of rapid worsening."
         for driver, push in ranked
@@ -137,8 +109,8 @@ def drivers(
     ][:3]
     if not sentences and (chosen.fields or chosen.others):
         sentences = ["No input moved the risk of rapid worsening far from a usual eye's."]
-    if sectors:
-        name, rate = min(sectors.items(), key=lambda sector: sector[1].estimate)
+    if found.sector_rates and FlagCode.PROGRESSION in codes:
+        name, rate = min(found.sector_rates.items(), key=lambda sector: sector[1].estimate)
         sentences.append(
             f"Loss is fastest in the field that the {name} disc serves: {rate.estimate:+.1f} dB a year."
         )

@@ -16,7 +16,7 @@ from gateway.formats.fhir.terms import (
     narrative,
 )
 from gateway.record.identity import Authorities, PatientId, Person
-from gateway.record.results import FLAG_MODELS, TaskState, Version
+from gateway.record.results import TaskState, Version
 from ml.clinical.exams import Sex
 from ml.results import NEEDS_REVIEW, FlagCode, Model
 
@@ -101,7 +101,7 @@ def provenance(version: Version, view: View, models: Sequence[Model], versioned:
 def task_state(version: Version, view: View) -> TaskState | None:
     """A model that runs silently opens no Task."""
     result = version.result
-    shown = any(flag.code in NEEDS_REVIEW for flag in view.flags(result.assessment))
+    shown = any(flag.code in NEEDS_REVIEW for flag in result.assessment.flags_of(view.models))
     silent = not shown and len(view.models) < len(Model)
     return TaskState.CANCELLED if result.task and silent else result.task
 
@@ -110,9 +110,9 @@ def task(version: Version, view: View, general: Model = Model.PROGRESSION) -> Js
     """Its focus is the result of the model that raised the most pressing flag, or else of `general`."""
     result, found = version.result, version.result.assessment
     state = task_state(version, view) or TaskState.CANCELLED
-    flags = [] if result.withdrawn else [flag for flag in view.flags(found) if flag.code in NEEDS_REVIEW]
+    flags = [] if result.withdrawn else [f for f in found.flags_of(view.models) if f.code in NEEDS_REVIEW]
     flags.sort(key=lambda flag: list(FlagCode).index(flag.code))
-    focus = FLAG_MODELS.get(flags[0].code, general) if flags else general
+    focus = (flags and flags[0].code.spec.model) or general
     title = f"Review the glaucoma assessment of the {found.eye.side} eye."
     texts = [flag.text for flag in flags]
     resource = identified("Task", f"{version.eye_id}-{TASK}", "review-task") | {
@@ -120,7 +120,7 @@ def task(version: Version, view: View, general: Model = Model.PROGRESSION) -> Js
         "extension": [extension("eye", valueCode=found.eye)],
         "status": TASK_STATUSES[state],
         "intent": "order",
-        "priority": "urgent" if any(f.code is FlagCode.POSSIBLY_NEUROLOGICAL for f in flags) else "routine",
+        "priority": "urgent" if flags and found.is_urgent else "routine",
         "code": concept(f"{SYSTEMS}/task", "review", "Review a flagged result"),
         "description": " ".join([title, *texts]),
         "focus": {"reference": f"RiskAssessment/{version.eye_id}-{focus}"},

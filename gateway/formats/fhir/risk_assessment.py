@@ -20,61 +20,17 @@ from gateway.formats.fhir.terms import (
 )
 from gateway.record.findings import as_tested
 from gateway.record.identity import stable_id
-from gateway.record.results import FLAG_MODELS, Version
+from gateway.record.results import Version
 from ml.clinical.exams import Eye
 from ml.clinical.grids import Pattern
-from ml.results import (
-    DEFECT_DB,
-    DEFECT_POINTS,
-    NEEDS_REVIEW,
-    PROGRESSING_POINTS,
-    PROGRESSION_DB_PER_YEAR,
-    RAPID_DB_PER_YEAR,
-    Assessment,
-    Flag,
-    Interval,
-    Level,
-    Model,
-    PointIntervals,
-)
+from ml.results import NEEDS_REVIEW, Assessment, Flag, Interval, Level, Model, PointIntervals
 
-MODEL_NAMES = {
-    Model.PROGRESSION: "Glaucoma progression",
-    Model.RAPID_WORSENING: "Rapid worsening",
-    Model.CENTRAL_FIELD: "Central field (predicted 10-2)",
-}
 # HL7's scale has no word for "too few tests to say".
 LEVEL_SYSTEMS = dict.fromkeys(Level, f"{HL7}/risk-probability") | {
     Level.INDETERMINATE: f"{SYSTEMS}/risk-level"
 }
 PERCENT_DECIMALS = 4
 
-
-class PredictedEvent(NamedTuple):
-    """What a model's probability is of. Each is about the eye as it stands at its last test."""
-
-    text: str
-    threshold: float
-    unit: str
-
-
-OUTCOMES = {
-    Model.PROGRESSION: PredictedEvent(
-        f"MD is truly falling by {-PROGRESSION_DB_PER_YEAR:g} dB a year or more, "
-        f"or {PROGRESSING_POINTS} points by 1 dB a year or more",
-        PROGRESSION_DB_PER_YEAR,
-        "dB/a",
-    ),
-    Model.RAPID_WORSENING: PredictedEvent(
-        f"MD is falling faster than {-RAPID_DB_PER_YEAR:g} dB a year", RAPID_DB_PER_YEAR, "dB/a"
-    ),
-    Model.CENTRAL_FIELD: PredictedEvent(
-        f"{DEFECT_POINTS} or more points in one hemifield of the 10-2 "
-        f"are at least {-DEFECT_DB:g} dB below normal",
-        DEFECT_DB,
-        "dB",
-    ),
-}
 
 _WITHDRAWN = (
     "Withdrawn: the record was merged into another, "
@@ -95,11 +51,6 @@ class View(NamedTuple):
     exam: Callable[[str], Json] = _our_exam  # an Observation's id -> a reference to it
     models: frozenset[Model] = frozenset(Model)  # of the others, nothing may show
 
-    def flags(self, assessment: Assessment) -> list[Flag]:
-        return [
-            f for f in assessment.flags if f.code not in FLAG_MODELS or FLAG_MODELS[f.code] in self.models
-        ]
-
 
 def device_id(bundle: str) -> str:
     return f"models-{bundle if re.fullmatch('[A-Za-z0-9.-]{1,57}', bundle) else stable_id(bundle)}"
@@ -111,11 +62,11 @@ def percent(probability: float) -> float:
 
 def risk_assessment(version: Version, model: Model, view: View) -> Json:
     result, found = version.result, version.result.assessment
-    title = f"{MODEL_NAMES[model]}, {found.eye.side} eye"
+    title = f"{model.spec.title}, {found.eye.side} eye"
     resource: Json = identified("RiskAssessment", f"{version.eye_id}-{model}", "eye-risk-assessment") | {
         "extension": [extension("eye", valueCode=found.eye)],
         "status": "final",
-        "method": concept(f"{SYSTEMS}/model", model, MODEL_NAMES[model]),
+        "method": concept(f"{SYSTEMS}/model", model, model.spec.title),
         "code": {"text": title},
         "subject": view.subject,
         "occurrenceDateTime": found.last_test,
@@ -127,7 +78,7 @@ def risk_assessment(version: Version, model: Model, view: View) -> Json:
         status, why = ("entered-in-error", _WITHDRAWN) if result.withdrawn else ("cancelled", _SWITCHED_OFF)
         return resource | {"status": status, "text": narrative(title, why), "note": [{"text": why}]}
 
-    flags = view.flags(found)
+    flags = found.flags_of(view.models)
     prediction = _prediction(found, model)
     notes = [flag.text for flag in flags]
     conclusion = [prediction["rationale"]]
@@ -138,11 +89,11 @@ def risk_assessment(version: Version, model: Model, view: View) -> Json:
         resource["extension"].append(extension("central-field", extension=points))
         if central.order_test:
             resource["mitigation"] = "Consider a real 10-2 test."
-        if central.preliminary:
-            resource["status"] = "preliminary"
-            notes.append(_PRELIMINARY)
+    if found.is_preliminary(model):
+        resource["status"] = "preliminary"
+        notes.append(_PRELIMINARY)
     # The summary, the drivers and the next test draw on every model.
-    if model is not Model.CENTRAL_FIELD and len(view.models) == len(Model):
+    if model.spec.about_worsening and len(view.models) == len(Model):
         conclusion.append(found.summary)
         resource["extension"] += [extension("driver", valueString=driver) for driver in found.drivers]
         if due := found.next_test:
@@ -158,11 +109,11 @@ def risk_assessment(version: Version, model: Model, view: View) -> Json:
 
 
 def _prediction(found: Assessment, model: Model) -> Json:
-    outcome, risk = OUTCOMES[model], found.risk(model)
+    spec, risk = model.spec, found.risk(model)
     level = risk.level if risk else Level.INDETERMINATE
     prediction: Json = {
-        "extension": [extension("threshold", valueQuantity=quantity(outcome.threshold, outcome.unit))],
-        "outcome": concept(f"{SYSTEMS}/outcome", model, outcome.text),
+        "extension": [extension("threshold", valueQuantity=quantity(*spec.threshold))],
+        "outcome": concept(f"{SYSTEMS}/outcome", model, spec.event),
         "qualitativeRisk": concept(LEVEL_SYSTEMS[level], level),
         "whenPeriod": {"start": found.last_test, "end": found.last_test},
     }
@@ -175,7 +126,7 @@ def _prediction(found: Assessment, model: Model) -> Json:
         if risk.probability > 0.99
         else f"{risk.probability:.0%}"
     )
-    rationale = f"{level.capitalize()} risk: the chance is {chance} that {outcome.text}."
+    rationale = f"{level.capitalize()} risk: the chance is {chance} that {spec.event}."
     if model is Model.PROGRESSION and (rate := found.md_rate):
         rationale += (
             f" MD rate {rate.estimate:+.2f} dB a year (90% interval {rate.low:+.2f} to {rate.high:+.2f})."

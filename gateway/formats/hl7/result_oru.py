@@ -8,17 +8,12 @@ from gateway.formats.hl7.text import escape
 from gateway.formats.hl7.times import stamp
 from gateway.formats.hl7.vocabulary import ASSESSMENT
 from gateway.record.identity import Person, stable_id
-from gateway.record.results import FLAG_MODELS, Version
+from gateway.record.results import Version
 from gateway.terminology import codes
 from gateway.terminology.codes import Code
 from ml.results import NEEDS_REVIEW, Assessment, Interval, Level, Model
 
 _Fields = dict[int, str]
-_RISKS = {
-    Model.PROGRESSION: "Risk of progression",
-    Model.RAPID_WORSENING: "Risk of rapid worsening",
-    Model.CENTRAL_FIELD: "Risk of a central defect (predicted, not measured)",
-}
 
 
 def oru(
@@ -59,8 +54,7 @@ def _rows(assessment: Assessment, models: Collection[Model]) -> Iterator[_Fields
     for model in Model:
         if model in models:
             yield from _model(assessment, model)
-    flags = [f for f in assessment.flags if f.code not in FLAG_MODELS or FLAG_MODELS[f.code] in models]
-    for number, flag in enumerate(flags, 1):
+    for number, flag in enumerate(assessment.flags_of(models), 1):
         coded = exam_oru.coded(Code(codes.OURS, flag.code), flag.text)
         yield _row("CWE", "FLAG", "Flag", coded) | {
             4: str(number),
@@ -70,19 +64,14 @@ def _rows(assessment: Assessment, models: Collection[Model]) -> Iterator[_Fields
 
 
 def _model(assessment: Assessment, model: Model) -> Iterator[_Fields]:
-    code, risk = model.upper(), assessment.risk(model)
+    code, name, risk = model.upper(), model.spec.risk_name, assessment.risk(model)
     if risk is None:
-        yield _text(code, _RISKS[model], f"Not assessed: {assessment.absent.get(model, 'inputs are absent')}")
+        yield _text(code, name, f"Not assessed: {assessment.absent.get(model, 'inputs are absent')}")
         return
-    central = assessment.central_field if model is Model.CENTRAL_FIELD else None
-    status = {11: "P"} if central and central.preliminary else {}
+    status = {11: "P"} if assessment.is_preliminary(model) else {}
     percent = exam_oru.number(round(100 * risk.probability, 1))
-    yield (
-        _row("NM", code, _RISKS[model], percent)
-        | {6: "%", 8: "H" if risk.level is Level.HIGH else ""}
-        | status
-    )
-    yield _text(f"{code}-LEVEL", f"{_RISKS[model]}, in a word", risk.level) | status
+    yield (_row("NM", code, name, percent) | {6: "%", 8: "H" if risk.level is Level.HIGH else ""} | status)
+    yield _text(f"{code}-LEVEL", f"{name}, in a word", risk.level) | status
     if model is Model.PROGRESSION:
         yield from _interval("MD-RATE", "Rate of change of MD", assessment.md_rate, "dB/a")
         yield from _interval("VFI-RATE", "Rate of change of VFI", assessment.vfi_rate, "%/a")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from gateway.record.results import FLAG_MODELS, Version
+from gateway.record.results import Version
 from gateway.store.database import Database
 from gateway.store.results import version_of
 from gateway.store.schema import eyes, patients, results
@@ -200,7 +200,7 @@ def _eye_column(field: str, part: str) -> Column:
             return sa.select(results.c.bundle).where(current).scalar_subquery()
         case "focus":
             reasons = [code for code in FlagCode if code in NEEDS_REVIEW]
-            models = [(_flagged(code), FLAG_MODELS.get(code, Model.PROGRESSION).value) for code in reasons]
+            models = [(_flagged(code), (code.spec.model or Model.PROGRESSION).value) for code in reasons]
             return eyes.c.id + "-" + sa.case(*models, else_=Model.PROGRESSION.value)
     return eyes.c[field]
 

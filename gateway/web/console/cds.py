@@ -16,7 +16,6 @@ from gateway.web.auth.issuers import IssuerSettings
 from gateway.web.console import patient, wording
 from gateway.web.console.replies import Reader
 from gateway.web.context import Context, Gateway
-from ml.results import FlagCode
 
 router = APIRouter(prefix="/cds-services")
 
@@ -118,10 +117,9 @@ def _card(now: patient.Standing, version: Version, base: str) -> dict[str, Any]:
         "\n".join(f"- **{wording.flag(flag.code)}.** {_plain(flag.text)}" for flag in found.flags),
         _plain(f"{tested} Computed by a model, and {reviewed} by a clinician."),
     ]
-    urgent = any(flag.code is FlagCode.POSSIBLY_NEUROLOGICAL for flag in found.flags)
     return {
         "summary": summary if len(summary) <= _LONGEST_SUMMARY else summary[: _LONGEST_SUMMARY - 1] + "…",
-        "indicator": "info" if not is_open else "critical" if urgent else "warning",
+        "indicator": "info" if not is_open else "critical" if found.is_urgent else "warning",
         "detail": "\n\n".join(filter(None, paragraphs)),
         "source": {"label": "Isopter", "url": base},
         "links": [{"label": "Open the fields", "url": base + patient.url(now.chart.id), "type": "absolute"}],

@@ -8,14 +8,6 @@ from gateway.record.identity import Person
 from ml.results import Assessment, FlagCode, Interval, Level
 
 NOTHING = "\N{EN DASH}"
-_FLAGS = {
-    FlagCode.PROGRESSION: "Likely progression",
-    FlagCode.ACCELERATION: "Accelerating",
-    FlagCode.RNFL_THINNING: "RNFL thinning",
-    FlagCode.AT_FLOOR: "At the floor",
-    FlagCode.BLIND_SPOT_SIDE: "Possibly the other eye",
-    FlagCode.INCOMPLETE: "Exam missing",
-}
 
 
 def number(value: float | None, places: int = 1, plus: bool = False) -> str:
@@ -52,7 +44,7 @@ def level(value: Level) -> str:
 
 
 def flag(code: FlagCode) -> str:
-    return _FLAGS.get(code) or code.replace("-", " ").capitalize()
+    return code.spec.label
 
 
 def day(value: date | None) -> str:

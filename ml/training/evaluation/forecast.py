@@ -12,7 +12,8 @@ from ml.clinical.surface import Floats
 from ml.models.bundle import ModelBundle
 from ml.models.places import SEEING
 from ml.models.predictor import MILESTONE_YEARS, MILESTONES_DB
-from ml.results import RAPID_DB_PER_YEAR, Assessment
+from ml.results import Assessment
+from ml.results.model_table import RAPID_DB_PER_YEAR
 from ml.selection import has_points
 from ml.training.cases import Course, slope
 from ml.training.evaluation.groups import Mask, as_it_was, once_each, subgroups

@@ -8,7 +8,8 @@ import numpy as np
 from ml.assess import assess
 from ml.clinical.surface import Floats
 from ml.models.bundle import ModelBundle
-from ml.results import RAPID_DB_PER_YEAR, FlagCode
+from ml.results import FlagCode
+from ml.results.model_table import RAPID_DB_PER_YEAR
 from ml.selection import has_points
 from ml.training.cases import LABEL_TESTS, Course, slope
 from ml.training.evaluation.groups import Mask, as_it_was, percent, subgroups

@@ -12,7 +12,8 @@ from ml.clinical.surface import Floats
 from ml.models.bundle import ModelBundle
 from ml.models.encode import encode
 from ml.models.places import SEEING, WIDE, WIDE_SECTORS, central_normal, defect
-from ml.results import RAPID_DB_PER_YEAR, FlagCode, Interval
+from ml.results import FlagCode, Interval
+from ml.results.model_table import RAPID_DB_PER_YEAR
 from ml.selection import select
 from ml.simulate import cohort, fields
 from ml.training.cases import slope

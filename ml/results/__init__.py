@@ -3,75 +3,20 @@
 Probabilities run from 0 to 1 and intervals are 90%. Only a part whose inputs are absent is None.
 """
 
+from collections.abc import Collection
 from datetime import date, timedelta
-from enum import StrEnum
 
 from msgspec import Struct
 
 from ml.clinical.exams import DAYS_PER_YEAR, Eye
 from ml.clinical.grids import Pattern
+from ml.results.flag_table import NEEDS_REVIEW as NEEDS_REVIEW
+from ml.results.flag_table import FlagCode as FlagCode
+from ml.results.flag_table import Priority as Priority
+from ml.results.model_table import Level as Level
+from ml.results.model_table import Model as Model
 
 HORIZONS = (1.0, 2.0, 5.0)
-# What each model's probability is of. Progression is true loss beyond ageing: of MD at this rate, or of
-# this many points at 1 dB a year.
-PROGRESSION_DB_PER_YEAR, PROGRESSING_POINTS = -0.1, 3
-RAPID_DB_PER_YEAR = -1.0
-# A central defect: this many points of one hemifield of the 10-2, this far below normal.
-DEFECT_POINTS, DEFECT_DB = 3, -6.0
-
-
-class Model(StrEnum):
-    PROGRESSION = "progression"
-    RAPID_WORSENING = "rapid-worsening"
-    CENTRAL_FIELD = "central-field"
-
-
-class Level(StrEnum):
-    """A risk in a word. INDETERMINATE stands in for LOW where the tests are too few to reassure."""
-
-    INDETERMINATE = "indeterminate"
-    LOW = "low"
-    MODERATE = "moderate"
-    HIGH = "high"
-
-
-class FlagCode(StrEnum):
-    """Most pressing first."""
-
-    POSSIBLY_NEUROLOGICAL = "possibly-neurological"
-    RAPID_WORSENING = "rapid-worsening"
-    ACCELERATION = "acceleration"
-    PROGRESSION = "progression"
-    SUDDEN_CHANGE = "sudden-change"
-    CENTRAL_LOSS = "central-loss"
-    RNFL_THINNING = "rnfl-thinning"
-    POSSIBLY_CATARACT = "possibly-cataract"
-    AT_FLOOR = "at-floor"
-    SPANS_SURGERY = "spans-surgery"
-    BLIND_SPOT_SIDE = "blind-spot-side"
-    INCOMPLETE = "incomplete"
-    BIRTH_DATE_CONFLICT = "birth-date-conflict"
-    UNRELIABLE_TEST = "unreliable-test"
-    TEST_LEFT_OUT = "test-left-out"
-    STRATEGY_CHANGE = "strategy-change"
-    UNUSUAL_INPUT = "unusual-input"
-    TOO_FEW_TESTS = "too-few-tests"
-    LOW_CONFIDENCE = "low-confidence"
-
-
-# These put the eye on a clinician's list; the rest qualify the result.
-NEEDS_REVIEW = frozenset(
-    {
-        FlagCode.POSSIBLY_NEUROLOGICAL,
-        FlagCode.RAPID_WORSENING,
-        FlagCode.ACCELERATION,
-        FlagCode.PROGRESSION,
-        FlagCode.SUDDEN_CHANGE,
-        FlagCode.CENTRAL_LOSS,
-        FlagCode.RNFL_THINNING,
-        FlagCode.BLIND_SPOT_SIDE,
-    }
-)
 
 
 class Flag(Struct, frozen=True):
@@ -163,6 +108,20 @@ class Assessment(Struct, frozen=True, kw_only=True):
         )
 
     def risk(self, model: Model) -> Risk | CentralField | None:
-        if model is Model.CENTRAL_FIELD:
-            return self.central_field
-        return self.progression if model is Model.PROGRESSION else self.rapid_worsening
+        risk: Risk | CentralField | None = getattr(self, model.field)
+        return risk
+
+    def is_preliminary(self, model: Model) -> bool:
+        return getattr(self.risk(model), "preliminary", False)
+
+    def flags_of(self, models: Collection[Model]) -> list[Flag]:
+        """Without the flags of the other models, for a destination that must hear nothing of those."""
+        return [flag for flag in self.flags if flag.code.spec.model in (None, *models)]
+
+    @property
+    def is_urgent(self) -> bool:
+        return any(flag.code.spec.priority is Priority.URGENT for flag in self.flags)
+
+
+if _missing := {model.field for model in Model} - set(Assessment.__struct_fields__):
+    raise ImportError(f"Assessment needs a field for each model, and lacks {_missing}.")

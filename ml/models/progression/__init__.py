@@ -1,0 +1,1 @@
+"""Progression: the rate of loss, whether it is real, and the forecasts."""

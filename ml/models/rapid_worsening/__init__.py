@@ -1,0 +1,1 @@
+"""Rapid worsening: the chance that MD is falling faster than 1 dB a year."""
