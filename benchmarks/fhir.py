@@ -10,14 +10,12 @@ the same Observations. Isopter's worker assesses those meanwhile, on the same co
 import asyncio
 import itertools
 import json
-import os
 import re
 import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime
-from unittest import mock
 
 import httptools
 import httpx
@@ -85,8 +83,7 @@ def _in_batches(items):
 def write_back(gateway, url):
     """Eyes a second over the warmed rounds, and the results that were written."""
     db, authorities = gateway.database(), Authorities(Settings())
-    with mock.patch.dict(os.environ, ISOPTER_FHIR_URL=url, ISOPTER_FHIR_CONNECTIONS=str(WRITERS)):
-        (route,) = Deliverer(db, Settings()).routes
+    (route,) = Deliverer(db, Settings(fhir_url=url, fhir_connections=WRITERS)).routes
     rates, written = {"Isopter": [], "HAPI": []}, {}
     for number in range(ROUNDS):
         began = datetime.now(UTC)

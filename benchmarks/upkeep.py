@@ -4,13 +4,13 @@ python -m benchmarks.upkeep [MESSAGES]. It runs on both databases, so it needs P
 """
 
 import asyncio
-import os
 import resource
 import sys
 import tempfile
 import time
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -96,10 +96,9 @@ async def access(db, settings, kind):
 
 
 def main(count):
-    os.environ["ISOPTER_RETENTION_DAYS"] = "30"
     with tempfile.TemporaryDirectory() as name, Postgres() as postgres:
         folder = Path(name)
-        db = Database.open(settings := Settings(data_dir=folder / "data"))
+        db = Database.open(settings := Settings(data_dir=folder / "data", retention_days=30))
         asyncio.run(access(db, settings, "SQLite"))
         fill(db, settings, count)
         with timed("back up SQLite"):
@@ -121,7 +120,7 @@ def main(count):
                 plan = erasure.plan(database, Authorities(settings), PatientId("HOSPITAL", "70000001"))
                 erasure.erase(database, plan, "benchmark")
             with timed(f"expire every body on {kind}"):
-                assert sum(iter(lambda database=database: retention.expire(database), 0)) == count - 10
+                assert sum(iter(partial(retention.expire, database, settings), 0)) == count - 10
 
 
 if __name__ == "__main__":

@@ -139,10 +139,10 @@ def _broker(settings: Settings) -> Iterator[Finding]:
 
 
 def _fhir_server(settings: Settings) -> Iterator[Finding]:
-    server = WriteBackSettings()
+    server = settings.section(WriteBackSettings)
     if server.fhir_url is None:
         yield Finding(Level.OK, "None is set: results are not written back.")
-        yield from _unused("ISOPTER_FHIR_URL", server, FollowSettings())
+        yield from _unused("ISOPTER_FHIR_URL", server, settings.section(FollowSettings))
         return
     client = Client(server.model_copy(update={"fhir_timeout_seconds": _WAIT_SECONDS}))
     try:
@@ -171,8 +171,8 @@ def _fhir_server(settings: Settings) -> Iterator[Finding]:
         yield Finding(Level.WARN, text, "Give each authority's identifier system in ISOPTER_AUTHORITIES.")
 
 
-def _oru_receiver(_: Settings) -> Iterator[Finding]:
-    receiver = OruSettings()
+def _oru_receiver(settings: Settings) -> Iterator[Finding]:
+    receiver = settings.section(OruSettings)
     if receiver.oru_host is None:
         yield Finding(Level.OK, "None is set: no results go out as HL7.")
         yield from _unused("ISOPTER_ORU_HOST", receiver)
@@ -197,19 +197,19 @@ def _unused(needed: str, *sections: Section) -> Iterator[Finding]:
         yield Finding(Level.WARN, f"Set, but of no effect: {', '.join(names)}.", f"Set {needed} too.")
 
 
-def _silent_models(_: Settings) -> Iterator[Finding]:
-    if silent := DeliverySettings().silent_models:
+def _silent_models(settings: Settings) -> Iterator[Finding]:
+    if silent := settings.section(DeliverySettings).silent_models:
         yield Finding(Level.OK, f"Shown here, but not sent: {', '.join(sorted(silent))}.")
 
 
-def _retention(_: Settings) -> Iterator[Finding]:
-    days = Retention().retention_days
+def _retention(settings: Settings) -> Iterator[Finding]:
+    days = settings.section(Retention).retention_days
     kept = f"for {days:,} days, and cannot be replayed after that" if days else "for ever"
     yield Finding(Level.OK, f"Raw messages are kept {kept}.")
 
 
 def _listeners(settings: Settings) -> Iterator[Finding]:
-    security = Security()
+    security = settings.section(Security)
     security.context()
     security.check(settings.host)
     if is_loopback(settings.host):
@@ -220,9 +220,10 @@ def _listeners(settings: Settings) -> Iterator[Finding]:
         yield Finding(Level.OK, "TLS, client certificates and the list of senders are in force.")
 
 
-def _certificates(_: Settings) -> Iterator[Finding]:
-    security = Security()
-    ours = ServerSettings().fhir_client_certificate, OruSettings().oru_client_certificate
+def _certificates(settings: Settings) -> Iterator[Finding]:
+    security = settings.section(Security)
+    server, receiver = settings.section(ServerSettings), settings.section(OruSettings)
+    ours = server.fhir_client_certificate, receiver.oru_client_certificate
     for path in filter(None, [security.tls_cert, security.tls_client_ca, *ours]):
         end = expiry(path)
         days = (end - datetime.now(UTC)).days
@@ -237,7 +238,7 @@ def _sign_in(settings: Settings) -> Iterator[Finding]:
     if settings.admin_token and len(settings.admin_token.get_secret_value()) < tokens.STRONG_LENGTH:
         fix = f"Use {tokens.STRONG_LENGTH} or more random characters, or unset it to have one made."
         yield Finding(Level.WARN, "ISOPTER_ADMIN_TOKEN is short enough to guess.", fix)
-    issuers = Issuers(IssuerSettings())
+    issuers = Issuers(settings.section(IssuerSettings))
     for keys in filter(None, [issuers.server, *issuers.clients.values()]):
         yield Finding(Level.OK, f"Public keys of {keys.issuer}: {len(keys.load())}.")
 

@@ -53,10 +53,10 @@ async def running(settings: Settings, db: Database, wake: Callable[[], None]) ->
         if held := [receipt.message_id for arrival, receipt in stored if arrival.reading.state is State.HELD]:
             log.warning("held", message_ids=held)
 
-    security = Security()
+    security = settings.section(Security)
     security.check(settings.host)
     # A wrong setting must stop the start, and not the first request or sweep that reads it.
-    IssuerSettings(), Retention(), destinations.configured(db, settings)
+    settings.section(IssuerSettings), settings.section(Retention), destinations.configured(db, settings)
     tokens.ensure_admin(db, settings)
     tls, admits = security.context(), security.admits
     async with contextlib.AsyncExitStack() as stack:

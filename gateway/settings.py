@@ -1,21 +1,43 @@
-"""Settings that more than one part of the gateway reads. Each is also an ISOPTER_* variable."""
+"""Settings. A command or the Python API reads the environment once, and passes one `Settings` down."""
 
+import json
+import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, get_origin
 from zoneinfo import ZoneInfo
 
-from pydantic import Field, SecretStr, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SecretStr, ValidationError
 
 from ml.errors import IsopterError
 
+S = TypeVar("S", bound="Section")
 
-class Section(BaseSettings):
+
+def environment() -> dict[str, str]:
+    """The ISOPTER_* variables, named as fields are: ISOPTER_DATA_DIR is `data_dir`."""
+    variables = {name.lower(): value for name, value in os.environ.items()}
+    return {name.removeprefix("isopter_"): v for name, v in variables.items() if name.startswith("isopter_")}
+
+
+class Section(BaseModel):
     """A group of settings. A part of the gateway with settings of its own keeps them beside its code."""
 
-    model_config = SettingsConfigDict(env_prefix="ISOPTER_", env_ignore_empty=True, frozen=True)
+    model_config = ConfigDict(frozen=True, validate_default=True)
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, /, **given: Any) -> None:
+        """Takes its own fields from `given`. An empty value is unset, and a table may be JSON text."""
+        values = {}
+        for name, field in type(self).model_fields.items():
+            value = given.get(name)
+            if value and isinstance(value, str) and get_origin(field.annotation) in (dict, Mapping):
+                try:
+                    value = json.loads(value)
+                except ValueError:
+                    cause = f"A list or table in a setting must be JSON: ISOPTER_{name.upper()} is not."
+                    raise IsopterError(cause) from None
+            if value not in (None, ""):
+                values[name] = value
         try:
             super().__init__(**values)
         except ValidationError as error:
@@ -25,11 +47,11 @@ class Section(BaseSettings):
                 for fault in error.errors()
             ]
             raise IsopterError("; ".join(faults)) from None
-        except SettingsError as error:
-            raise IsopterError(f"A list or table in a setting must be JSON: {error}") from None
 
 
 class Settings(Section):
+    """Every setting. Its fields are those that several parts share, and `section` gives the others."""
+
     data_dir: Path = Path("isopter-data")
     database_url: SecretStr | None = None
     broker_url: SecretStr | None = None
@@ -52,6 +74,25 @@ class Settings(Section):
     max_message_bytes: int = Field(default=48 * 2**20, gt=0)
     max_connections: int = Field(default=256, gt=0)
     idle_seconds: float = Field(default=24 * 3600, gt=0)
+
+    _given: dict[str, Any] = PrivateAttr()
+    _sections: dict[type[Section], Any] = PrivateAttr(default_factory=dict)
+
+    def __init__(self, /, **given: Any) -> None:
+        super().__init__(**given)
+        self._given = given
+
+    @property
+    def given(self) -> Mapping[str, Any]:
+        """What this was built from, with its secrets and any misspelt names."""
+        return self._given
+
+    def section(self, kind: type[S]) -> S:
+        """Checked when it is first asked for, so that no command fails on a setting that it does not use."""
+        if kind not in self._sections:
+            self._sections[kind] = kind(**self._given)
+        section: S = self._sections[kind]
+        return section
 
     def private_dir(self) -> Path:
         """The data folder, made if need be, and closed to other users."""

@@ -13,7 +13,7 @@ from gateway.formats.tables.files import Spelling
 from gateway.formats.tables.records import Frame
 from gateway.ingest.files import Files, UnreadInput
 from gateway.record.chart import Chart
-from gateway.settings import Settings
+from gateway.settings import Settings, environment
 from ml.errors import IsopterError
 from ml.results import HORIZONS, Assessment
 
@@ -85,7 +85,7 @@ def assess(
     failures: list[str] = []
     notices: list[str] = []
     spelling = Spelling.of(encoding, date_order, percentages)
-    files = Files(Settings(), spelling, failures.append, notices.append)
+    files = Files(Settings(**environment()), spelling, failures.append, notices.append)
     given: Any = [exams] if isinstance(exams, str | os.PathLike) else exams
     given = given if isinstance(given, Frame) else list(given)
     if isinstance(given, list) and all(isinstance(item, str | os.PathLike) for item in given):

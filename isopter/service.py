@@ -9,7 +9,7 @@ from gateway import server
 from gateway.runtime.security import Security
 from gateway.settings import Settings
 from gateway.store.database import Database
-from workers.embedded import Supervisor
+from workers.embedded import EmbeddedWorker
 
 
 @contextlib.asynccontextmanager
@@ -21,14 +21,14 @@ async def running(settings: Settings, db: Database, own_worker: bool = True) -> 
 
             wake = Waker(celery_app(settings.broker_url.get_secret_value()), JobName.ASSESS)
         elif own_worker:
-            wake = await stack.enter_async_context(Supervisor())
+            wake = (await stack.enter_async_context(EmbeddedWorker(settings))).wake
         else:
             wake = _leave_to_the_poll
         yield await stack.enter_async_context(server.running(settings, db, wake))
 
 
 def welcome(settings: Settings, ports: server.Ports) -> str:
-    scheme = "https" if Security().tls_cert else "http"
+    scheme = "https" if settings.section(Security).tls_cert else "http"
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     token = "ISOPTER_ADMIN_TOKEN" if settings.admin_token else settings.data_dir / "admin-token"
     return (

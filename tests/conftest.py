@@ -9,7 +9,7 @@ from gateway.store.database import Database
 from tests.support.gateway import Gateway
 from tests.support.servers import Postgres, Redis
 
-logs.configure()
+logs.configure(Settings())
 pytest_plugins = ["tests.support.hapi"]
 
 settings.register_profile(

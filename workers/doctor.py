@@ -17,7 +17,7 @@ from ml.models.bundle import ModelBundle
 from workers.worker import WorkerSettings
 
 # Read by `isopter move` and by Docker Compose.
-_OTHER_VARIABLES = {"ISOPTER_MOVE_TO", "ISOPTER_ENV_FILE", "ISOPTER_TLS_DIR"}
+_OTHER_VARIABLES = {"MOVE_TO", "ENV_FILE", "TLS_DIR"}
 
 
 def _sections(parent: type[Section] = Section) -> Iterator[type[Section]]:
@@ -26,23 +26,22 @@ def _sections(parent: type[Section] = Section) -> Iterator[type[Section]]:
         yield from _sections(section)
 
 
-def _settings(_: Settings) -> Iterator[Finding]:
+def _settings(settings: Settings) -> Iterator[Finding]:
     """A misspelt name is otherwise ignored, and its default stands."""
     known = {name.upper() for section in _sections() for name in section.model_fields}
-    given = {name.upper() for name in os.environ if name.upper().startswith("ISOPTER_")} - _OTHER_VARIABLES
-    for name in sorted({name.removeprefix("ISOPTER_") for name in given} - known):
+    for name in sorted({name.upper() for name in settings.given} - known - _OTHER_VARIABLES):
         meant = difflib.get_close_matches(name, known, 1)
         fix = f"Did you mean ISOPTER_{meant[0]}?" if meant else ""
         yield Finding(Level.WARN, f"ISOPTER_{name} is not a setting, and is ignored.", fix)
     for section in _sections():
         try:
-            section()
+            settings.section(section)
         except IsopterError as fault:
             yield Finding(Level.FAIL, str(fault))
 
 
-def _threads(_: Settings) -> Iterator[Finding]:
-    threads, cores = WorkerSettings().worker_threads, os.cpu_count() or 1
+def _threads(settings: Settings) -> Iterator[Finding]:
+    threads, cores = settings.section(WorkerSettings).worker_threads, os.cpu_count() or 1
     text = f"Threads for each worker: {threads}. Cores here: {cores}."
     if threads > cores:
         yield Finding(Level.WARN, text, "Lower ISOPTER_WORKER_THREADS.")

@@ -4,83 +4,54 @@ It is a process of its own because a busy thread beside the listener slows ACKs 
 """
 
 import asyncio
-import contextlib
+import logging
 import os
 import signal
 import sys
-import time
-from typing import Self
 
 import structlog
 
 from gateway.runtime import logs
+from gateway.runtime.supervisor import Supervisor, settings_from_parent
 from gateway.settings import Settings
 from ml.errors import IsopterError
 
 log = structlog.get_logger()
 
-_LONGEST_PAUSE_SECONDS = 10.0
-_GRACE_SECONDS = 30.0
 
+class EmbeddedWorker(Supervisor):
+    name, exit_log_level, grace_seconds = "worker", logging.ERROR, 30
 
-class Supervisor:
-    """Keeps the child running. Calling it wakes the child."""
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(__name__, settings.given)
+        self._loop = asyncio.get_running_loop()
+        self._stdin: asyncio.StreamWriter | None = None
 
-    async def __aenter__(self) -> Self:
-        self._read, self._write = os.pipe()
-        os.set_blocking(self._write, False)
-        self._open = True
-        self._keeper = asyncio.create_task(self._keep())
-        return self
+    async def attend(self, child: asyncio.subprocess.Process) -> None:
+        self._stdin = child.stdin
+        await child.wait()
 
-    async def __aexit__(self, *_: object) -> None:
-        self._open = False
-        os.close(self._write)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._keeper, _GRACE_SECONDS)
-        os.close(self._read)
+    def wake(self) -> None:
+        """Safe from any thread, and never blocks."""
+        self._loop.call_soon_threadsafe(self._write_wake_up)
 
-    def __call__(self) -> None:
+    def _write_wake_up(self) -> None:
         # A full pipe means that the child has wake-ups enough.
-        with contextlib.suppress(BlockingIOError):
-            if self._open:
-                os.write(self._write, b".")
-
-    async def _keep(self) -> None:
-        pause = 0.1
-        while self._open:
-            start = time.monotonic()
-            try:
-                code = await self._run_child()
-            except OSError:  # no memory or files to spare just now
-                log.exception("worker_cannot_start")
-                code = None
-            if self._open:
-                log.error("worker_exited", code=code)
-                pause = 0.1 if time.monotonic() - start > 60 else min(pause * 2, _LONGEST_PAUSE_SECONDS)
-                await asyncio.sleep(pause)
-
-    async def _run_child(self) -> int:
-        # -P keeps the working folder, which may hold anything, off the import path.
-        child = await asyncio.create_subprocess_exec(sys.executable, "-P", "-m", __name__, stdin=self._read)
-        try:
-            return await child.wait()
-        except asyncio.CancelledError:
-            child.kill()
-            raise
+        if self._stdin and not self._stdin.is_closing() and not self._stdin.transport.get_write_buffer_size():
+            self._stdin.write(b".")
 
 
 def main() -> None:
     # Ctrl-C and a service manager signal the whole group. The gateway drains first, then closes the pipe.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    logs.configure()
+    settings = Settings(**settings_from_parent())
+    logs.configure(settings)
     logs.log_crashes()
-    os.set_blocking(0, True)
     from workers.worker import Worker
 
     try:
-        worker = Worker(Settings())
+        worker = Worker(settings)
     except IsopterError as error:
         log.error("worker_cannot_start", cause=str(error))
         sys.exit(1)

@@ -29,8 +29,9 @@ class Follower:
     """Every worker has one. Whichever holds the lease talks to the server; doing a step twice is harmless."""
 
     def __init__(self, db: Database, settings: Settings) -> None:
-        self._db, self._options, self._authorities = db, FollowSettings(), Authorities(settings)
-        options, hospital = self._options, Hospital.configured()
+        self._db, self._authorities = db, Authorities(settings)
+        self._options = settings.section(FollowSettings)
+        options, hospital = self._options, Hospital.configured(settings)
         if options.fhir_follow and hospital is None:
             raise IsopterError("ISOPTER_FHIR_FOLLOW needs ISOPTER_FHIR_URL")
         if options.fhir_hook_url and not (options.fhir_follow and options.fhir_hook_token):

@@ -41,7 +41,7 @@ def tune_process() -> None:
 
 class Worker:
     def __init__(self, settings: Settings) -> None:
-        torch.set_num_threads(WorkerSettings().worker_threads)
+        torch.set_num_threads(settings.section(WorkerSettings).worker_threads)
         self._name = f"{socket.gethostname()}:{os.getpid()}"
         self._db = Database.open(settings)
         deliverer = Deliverer(self._db, settings)
@@ -57,7 +57,7 @@ class Worker:
             *self.deliveries,
             follow,
             Job("heartbeat", self._beat, status.HEARTBEAT_SECONDS),
-            Job("expire", lambda: retention.expire(self._db), poll_seconds=3600),
+            Job("expire", lambda: retention.expire(self._db, settings), poll_seconds=3600),
             Job("score", self._score, poll_seconds=5),
         ]
         self._scoring = quality.refresh(self._db)

@@ -24,11 +24,11 @@ _ACK_SECONDS = 15
 
 def configured(db: Database, settings: Settings) -> list[Sender]:
     """Raises IsopterError for a wrong setting, key or certificate. Nothing is contacted yet."""
-    models = DeliverySettings().sent_models
+    models = settings.section(DeliverySettings).sent_models
     senders: list[Sender] = []
-    if (server := WriteBackSettings()).fhir_url:
+    if (server := settings.section(WriteBackSettings)).fhir_url:
         senders.append(WriteBack(db, settings, server, models))
-    if (receiver := OruSettings()).oru_host:
+    if (receiver := settings.section(OruSettings)).oru_host:
         senders.append(OruSender(db, receiver, models))
     return senders
 

@@ -1,10 +1,9 @@
 """What every destination for results has in common."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pydantic import field_validator
-from pydantic_settings import NoDecode
 
 from gateway.record.results import Destination
 from gateway.settings import Section
@@ -14,7 +13,7 @@ from ml.results import Model
 
 class DeliverySettings(Section):
     # These run, and show in the console and at /fhir, but nothing of theirs is sent anywhere.
-    silent_models: Annotated[frozenset[Model], NoDecode] = frozenset()
+    silent_models: frozenset[Model] = frozenset()
 
     @field_validator("silent_models", mode="before")
     @classmethod

@@ -16,7 +16,7 @@ from gateway.formats.fhir.incoming.references import Unresolved
 from gateway.formats.fhir.terms import FHIR_JSON, Json
 from gateway.record.identity import stable_id
 from gateway.runtime.outbound import Unavailable
-from gateway.settings import Section
+from gateway.settings import Section, Settings
 from gateway.terminology import codes
 
 # The note that a notification without a payload leaves for the follower.
@@ -57,9 +57,9 @@ class Hospital:
         self._resting_until = 0.0
 
     @classmethod
-    def configured(cls) -> "Hospital | None":
-        settings = ServerSettings()
-        return cls(settings) if settings.fhir_url else None
+    def configured(cls, settings: Settings) -> "Hospital | None":
+        server = settings.section(ServerSettings)
+        return cls(server) if server.fhir_url else None
 
     def find(self, path: str) -> Found | None:
         """`path` is `Type/id`, or asks for the group of one."""

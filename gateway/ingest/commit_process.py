@@ -1,25 +1,28 @@
-"""The clerk: a child process that commits while the gateway reads the next messages.
+"""The commit process: a child that commits while the gateway reads the next messages.
 
-A thread would take turns with the listener for the interpreter, and leave a second core idle.
-Nothing depends on the clerk. On any fault it exits, and the gateway commits that group itself.
+A thread would compete with the listener for the GIL, and leave a second core idle.
+
+- Groups go down its stdin, and one line of receipts for each comes back, in order, once it is on disk.
+- Nothing depends on it. On any fault it exits, and the gateway commits the unanswered groups itself.
+- A group may then be committed twice, which is harmless: a body that is already stored is not stored again.
 """
 
 import asyncio
-import contextlib
 import gc
+import logging
 import select
 import sys
+from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import chain, islice
 from multiprocessing.connection import Connection
-from typing import Self
 
 import msgspec
-import sqlalchemy as sa
 import structlog
 
 from gateway.record.messages import Arrival, Receipt
+from gateway.runtime.supervisor import Supervisor, settings_from_parent
 from gateway.store import record
 from gateway.store.database import Database
 from gateway.store.message_rows import MessageRows, rows_of
@@ -28,84 +31,53 @@ log = structlog.get_logger()
 
 _MOST_BYTES = 1_000_000  # a larger group is not worth holding in two processes
 _MOST_GROUPS = 64
-_RESTART_SECONDS = 2
 _encode = msgspec.msgpack.Encoder().encode
 _encode_lines = msgspec.json.Encoder().encode_lines
 _decode_receipts = msgspec.json.Decoder(list[Receipt]).decode
 Done = Callable[[list[Receipt] | None], None]
 
 
-class CommitProcess:
+class CommitProcess(Supervisor):
+    # Sites' log alerts know it as "clerk". It needs no grace, since the intake has drained by then.
+    name, exit_log_level, grace_seconds = "clerk", logging.WARNING, 0
+
     def __init__(self, db: Database) -> None:
-        self._url = db.engine.url.render_as_string(hide_password=False)
-        self._pipe: asyncio.StreamWriter | None = None
-        self._taken: deque[Done] = deque()
-
-    async def __aenter__(self) -> Self:
-        self._keeper = asyncio.create_task(self._keep())
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self._keeper.cancel()
-        await asyncio.wait([self._keeper])
+        # Its tracebacks may quote a patient's data. Its own session keeps Ctrl-C from reaching it.
+        super().__init__(__name__, db.secret_url, stdout=PIPE, stderr=DEVNULL, start_new_session=True)
+        self._stdin: asyncio.StreamWriter | None = None
+        self._unanswered: deque[Done] = deque()
 
     def take(self, arrivals: Sequence[Arrival], done: Done) -> bool:
         """Whether it took the group. `done` gets the receipts, or None if the commit may have failed."""
-        if self._pipe is None or sum([len(arrival.body) for arrival in arrivals]) > _MOST_BYTES:
+        if self._stdin is None or sum([len(arrival.body) for arrival in arrivals]) > _MOST_BYTES:
             return False
         try:
-            _send(self._pipe, [rows_of(arrival) for arrival in arrivals])
+            group = _encode([rows_of(arrival) for arrival in arrivals])
+            self._stdin.write(len(group).to_bytes(4) + group)  # as `Connection.recv_bytes` expects
         except Exception:  # the gateway's own commit reports it, and finds the message at fault
             return False
-        self._taken.append(done)
+        self._unanswered.append(done)
         return True
 
-    async def _keep(self) -> None:
-        while True:
-            with contextlib.suppress(OSError):  # no memory or files to spare just now
-                await self._run_child()
-            log.warning("clerk_exited")
-            await asyncio.sleep(_RESTART_SECONDS)
-
-    async def _run_child(self) -> None:
-        # -P keeps the working folder off the import path. A traceback may quote a patient's data.
-        # Ctrl-C is for the gateway, which ends the clerk once it has drained.
-        child = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", __name__),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        assert child.stdin
+    async def attend(self, child: Process) -> None:
         assert child.stdout
         try:
-            _send(child.stdin, self._url)  # not as an argument, where other users could read its password
             if await child.stdout.readline():
-                self._pipe = child.stdin
+                self._stdin = child.stdin
                 log.info("clerk_started")
             while (line := await child.stdout.readline()).endswith(b"\n"):
                 receipts = _decode_receipts(line)
-                self._taken.popleft()(receipts)
+                self._unanswered.popleft()(receipts)
         finally:
-            self._pipe = None
-            while self._taken:  # newest first, so that each can go back to the head of the line
-                self._taken.pop()(None)
-            with contextlib.suppress(ProcessLookupError):
-                child.kill()
-            await child.wait()
-
-
-def _send(pipe: asyncio.StreamWriter, value: object) -> None:
-    """Framed as `Connection.recv_bytes` expects."""
-    request = _encode(value)
-    pipe.write(len(request).to_bytes(4) + request)
+            self._stdin = None
+            while self._unanswered:  # newest first, so that each can go back to the head of the queue
+                self._unanswered.pop()(None)
 
 
 def main() -> None:
+    db = Database(settings_from_parent())
     decode = msgspec.msgpack.Decoder(list[MessageRows]).decode
     requests = Connection(0, writable=False)
-    db = Database(sa.make_url(msgspec.msgpack.decode(requests.recv_bytes())))
     gc.freeze()
     print(flush=True)  # ready
     while True:

@@ -157,9 +157,9 @@ class Files:
         return charts
 
 
-def read_histories(paths: Iterable[Path | str], fail: Tell = refuse) -> list[tuple[str, History]]:
-    """Each eye's history with its patient's number. By default, anything unreadable is an error."""
-    charts = Files(Settings(), fail=fail).charts(map(Path, paths))
+def read_histories(paths: Iterable[Path | str], settings: Settings) -> list[tuple[str, History]]:
+    """Each eye's history with its patient's number. Anything unreadable is an error."""
+    charts = Files(settings).charts(map(Path, paths))
     return [(chart.patient.number, history) for chart in charts for history in chart.histories()]
 
 

@@ -134,8 +134,8 @@ def _reading_settings(settings: Settings) -> dict[str, object]:
     shared = {"mappings_dir", "timezone", "authorities", "default_authority"}
     sections = (
         (settings, shared),
-        (Hl7Settings(), {"hl7_processing_ids"}),
-        (DicomSettings(), {"dicom_issuers"}),
+        (settings.section(Hl7Settings), {"hl7_processing_ids"}),
+        (settings.section(DicomSettings), {"dicom_issuers"}),
     )
     return {
         name: value
@@ -147,7 +147,8 @@ def _reading_settings(settings: Settings) -> dict[str, object]:
 def _rules(settings: Settings) -> str:
     """A digest of all that decides how a message is read."""
     mappings = [file.read_bytes() for file in load_mappings(settings.mappings_dir)]
-    rules = version("isopter"), _reading_settings(settings), Hl7Settings().hl7_senders, mappings
+    senders = settings.section(Hl7Settings).hl7_senders
+    rules = version("isopter"), _reading_settings(settings), senders, mappings
     return sha256(msgspec.json.encode(rules, enc_hook=str, order="deterministic")).hexdigest()
 
 

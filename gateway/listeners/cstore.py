@@ -61,7 +61,7 @@ async def listen(
         return _status(_STORED_BUT_UNREAD, f"Held: {problems[0]}") if problems else _status(_SUCCESS)
 
     silence_libraries()
-    server = _Server(settings, DicomSettings(), store, ssl, admits)
+    server = _Server(settings, settings.section(DicomSettings), store, ssl, admits)
     threading.Thread(target=server.serve_forever, args=[0.1], name="dicom", daemon=True).start()
     try:
         yield server.server_address[1]

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from gateway.monitoring import quality
 from gateway.record.messages import Arrival, Format, Receipt, State
 from gateway.runtime.security import Security, expiry
+from gateway.settings import Settings
 from gateway.store.database import Database
 from gateway.store.status import status
 from gateway.store.traffic import senders
@@ -38,13 +39,13 @@ def count_arrivals(stored: Iterable[tuple[Arrival, Receipt]]) -> None:
         _MESSAGES.labels(*labels).inc(count)
 
 
-def exposition(db: Database) -> bytes:
-    return generate_latest(_Scrape(db))
+def exposition(db: Database, settings: Settings) -> bytes:
+    return generate_latest(_Scrape(db, settings.section(Security)))
 
 
 class _Scrape(Collector):
-    def __init__(self, db: Database) -> None:
-        self._db = db
+    def __init__(self, db: Database, security: Security) -> None:
+        self._db, self._security = db, security
 
     def collect(self) -> Iterator[Metric]:
         yield from _PROCESS.collect()
@@ -77,7 +78,7 @@ class _Scrape(Collector):
         quiet = sum(sender.quiet for sender in senders(self._db))
         yield GaugeMetricFamily("isopter_quiet_senders", "Senders silent for longer than usual.", quiet)
         yield from quality.gauges(self._db)
-        if certificate := Security().tls_cert:
+        if certificate := self._security.tls_cert:
             text = "When the gateway's certificate expires."
             yield GaugeMetricFamily(
                 "isopter_certificate_expiry_timestamp_seconds", text, expiry(certificate).timestamp()

@@ -10,7 +10,7 @@ from msgspec import Struct
 from fhir_profiles import CANONICAL
 from ml.clinical.exams import Sex
 
-if TYPE_CHECKING:  # the clerk has no use for pydantic
+if TYPE_CHECKING:  # the commit process has no use for pydantic
     from gateway.settings import Settings
 
 _OWN_SYSTEMS = f"{CANONICAL}/sid/"

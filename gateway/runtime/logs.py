@@ -13,7 +13,7 @@ import structlog
 from pydantic import BeforeValidator
 from structlog.typing import EventDict
 
-from gateway.settings import Section
+from gateway.settings import Section, Settings
 
 log = structlog.get_logger()
 
@@ -22,7 +22,7 @@ class LogSettings(Section):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = "info"
 
 
-def configure() -> None:
+def configure(settings: Settings) -> None:
     structlog.configure(
         processors=[
             structlog.processors.add_log_level,
@@ -30,7 +30,7 @@ def configure() -> None:
             _without_exception_text,
             lambda _, __, event: msgspec.json.encode(event, enc_hook=str),
         ],
-        wrapper_class=structlog.make_filtering_bound_logger(LogSettings().log_level),
+        wrapper_class=structlog.make_filtering_bound_logger(settings.section(LogSettings).log_level),
         logger_factory=structlog.BytesLoggerFactory(_Stderr()),  # type: ignore[arg-type]
         cache_logger_on_first_use=True,
     )

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated
 
 from pydantic import BeforeValidator, FilePath, IPvAnyNetwork, SecretStr
-from pydantic_settings import NoDecode
 
 from gateway.settings import Section
 from ml.errors import IsopterError
@@ -24,7 +23,7 @@ class Security(Section):
     tls_client_ca: FilePath | None = None
     # Browsers seldom hold certificates. Every HTTP caller needs a token in any case.
     http_client_certificates: bool = True
-    allowed_senders: Annotated[tuple[IPvAnyNetwork, ...], NoDecode, BeforeValidator(_listed)] = ()
+    allowed_senders: Annotated[tuple[IPvAnyNetwork, ...], BeforeValidator(_listed)] = ()
     allow_insecure: bool = False
 
     def check(self, host: str) -> None:

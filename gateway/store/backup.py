@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import sqlalchemy as sa
-from pydantic import SecretStr
 
 from gateway.runtime.batches import batches
 from gateway.settings import Settings
@@ -166,7 +165,7 @@ def _verified(file: Path, name: Path) -> Counts:
 
 def _opened(file: Path) -> contextlib.closing[Database]:
     url = sa.URL.create("sqlite", database=str(file)).render_as_string()
-    return contextlib.closing(Database.open(Settings(database_url=SecretStr(url))))
+    return contextlib.closing(Database.open(Settings(database_url=url)))
 
 
 @contextlib.contextmanager

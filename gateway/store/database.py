@@ -12,7 +12,7 @@ from gateway.store import migrations
 from gateway.store.sqlite import Writer, configure
 from ml.errors import IsopterError
 
-if TYPE_CHECKING:  # the clerk has no use for pydantic
+if TYPE_CHECKING:  # the commit process has no use for pydantic
     from gateway.settings import Settings
 
 _POSTGRESQL = {
@@ -32,7 +32,13 @@ class StoreUnavailable(IsopterError):
 
 
 class Database:
-    def __init__(self, url: sa.URL) -> None:
+    def __init__(self, url: sa.URL | str) -> None:
+        try:
+            url = sa.make_url(url)
+        except (sa.exc.ArgumentError, ValueError):
+            raise IsopterError(
+                "ISOPTER_DATABASE_URL is not a URL such as postgresql://user@host/name"
+            ) from None
         self.is_sqlite = url.get_backend_name() == "sqlite"
         # Parameters are patient data, and would otherwise be quoted in exceptions.
         options = {"hide_parameters": True, "pool_size": 8, "max_overflow": 24}
@@ -54,15 +60,8 @@ class Database:
     @classmethod
     def connect(cls, settings: "Settings") -> Self:
         if settings.database_url:
-            try:
-                url = sa.make_url(settings.database_url.get_secret_value())
-            except (sa.exc.ArgumentError, ValueError):
-                raise IsopterError(
-                    "ISOPTER_DATABASE_URL is not a URL such as postgresql://user@host/name"
-                ) from None
-        else:
-            url = sa.URL.create("sqlite", database=str(settings.private_dir() / "isopter.db"))
-        return cls(url)
+            return cls(settings.database_url.get_secret_value())
+        return cls(sa.URL.create("sqlite", database=str(settings.private_dir() / "isopter.db")))
 
     @classmethod
     def open(cls, settings: "Settings") -> Self:
@@ -74,6 +73,11 @@ class Database:
             with db.write() as connection:
                 migrations.upgrade(connection)
         return db
+
+    @property
+    def secret_url(self) -> str:
+        """With its password, for another process to connect by."""
+        return self.engine.url.render_as_string(hide_password=False)
 
     def ping(self) -> None:
         with self.read() as connection:

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from pydantic import Field
 
 from gateway.record.messages import State
-from gateway.settings import Section
+from gateway.settings import Section, Settings
 from gateway.store import audit, notes
 from gateway.store.database import Database
 from gateway.store.schema import eyes, facts, messages, outbox, patients
@@ -29,9 +29,9 @@ class Retention(Section):
     retention_days: int | None = Field(default=None, ge=1, le=100_000)  # for ever, if unset
 
 
-def expire(db: Database) -> int:
+def expire(db: Database, settings: Settings) -> int:
     """Remove one batch of old bodies, and say how many. Call it until it returns 0."""
-    if (days := Retention().retention_days) is None:
+    if (days := settings.section(Retention).retention_days) is None:
         return 0
     old = (
         _m.received < datetime.now(UTC) - timedelta(days),

@@ -35,13 +35,14 @@ def gateway_of(request: Request) -> Gateway:
     return gateway
 
 
-def fhir_base(request: Request) -> str:
+def public_base(request: Request) -> str:
     # Behind a proxy, a link built from the request would send the next page's token in the clear.
-    return f"{str(gateway_of(request).once(_public_url) or request.base_url).rstrip('/')}/fhir"
+    public_url = gateway_of(request).settings.section(IssuerSettings).public_url
+    return str(public_url or request.base_url).rstrip("/")
 
 
-def _public_url(_: Gateway) -> object:
-    return IssuerSettings().public_url
+def fhir_base(request: Request) -> str:
+    return f"{public_base(request)}/fhir"
 
 
 async def _gateway(request: Request) -> Gateway:

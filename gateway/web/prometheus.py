@@ -12,4 +12,4 @@ router = APIRouter()
 
 @router.get("/metrics", dependencies=[Depends(require(None))])
 def scrape(gateway: Context) -> Response:
-    return Response(metrics.exposition(gateway.db), media_type=CONTENT_TYPE_LATEST)
+    return Response(metrics.exposition(gateway.db, gateway.settings), media_type=CONTENT_TYPE_LATEST)

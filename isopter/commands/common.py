@@ -1,6 +1,6 @@
 """What several commands share."""
 
-import os
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -19,23 +19,26 @@ DataDir = Annotated[
 ]
 
 
-def settings(**options: object) -> "Settings":
-    """Options go by way of the environment, so that every section and child process sees them."""
+def settings(variables: Mapping[str, str] | None = None, /, **options: object) -> "Settings":
+    """The environment's settings, or else `variables`, with the options that were given on top."""
     from gateway.runtime import logs
-    from gateway.settings import Settings
+    from gateway.settings import Settings, environment
 
-    os.environ.update(
-        {f"ISOPTER_{name.upper()}": str(value) for name, value in options.items() if value is not None}
-    )
-    logs.configure()
-    return Settings()
+    given = {name: value for name, value in options.items() if value is not None}
+    chosen = Settings(**{**(environment() if variables is None else variables), **given})
+    logs.configure(chosen)
+    return chosen
 
 
-def database(chosen: "Settings") -> "Database":
+def database(chosen: "Settings", must_exist: bool = False) -> "Database":
     """Never the file that a move left behind: an erasure or a backup there would seem to have worked."""
     from gateway.store import backup
     from gateway.store.database import Database
 
+    if must_exist and chosen.database_url is None and not (chosen.data_dir / "isopter.db").exists():
+        raise IsopterError(
+            f"There is no database in {chosen.data_dir}. Give --data-dir, or set ISOPTER_DATABASE_URL."
+        )
     db = Database.open(chosen)
     if backup.was_moved(db):
         db.close()
@@ -45,12 +48,7 @@ def database(chosen: "Settings") -> "Database":
 
 def existing_database(data_dir: Path | None) -> "Database":
     """For commands that only make sense on a gateway that has run: a mistyped folder must not look empty."""
-    chosen = settings(data_dir=data_dir)
-    if chosen.database_url is None and not (chosen.data_dir / "isopter.db").exists():
-        raise IsopterError(
-            f"There is no database in {chosen.data_dir}. Give --data-dir, or set ISOPTER_DATABASE_URL."
-        )
-    return database(chosen)
+    return database(settings(data_dir=data_dir), must_exist=True)
 
 
 def moment(text: str) -> datetime:

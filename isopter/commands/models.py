@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from isopter.commands.common import DataDir, existing_database
+from isopter.commands.common import DataDir, database, existing_database, settings
 from ml.errors import IsopterError
 from ml.papers import Paper
 
@@ -30,8 +30,9 @@ def _patients(paths: list[Path] | None, store: bool, data_dir: Path | None) -> "
 
     if not paths and not store:
         raise IsopterError("Name the files to read, or give --store to use the gateway's own exams.")
-    stored = stored_histories(existing_database(data_dir)) if store else []
-    return stored + (read_histories(paths) if paths else [])
+    chosen = settings(data_dir=data_dir)
+    stored = stored_histories(database(chosen, must_exist=True)) if store else []
+    return stored + (read_histories(paths, chosen) if paths else [])
 
 
 def _writable(folder: Path) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gateway.record.states import State, Work
-from isopter.commands.common import DataDir, existing_database, moment, printable, settings
+from isopter.commands.common import DataDir, database, existing_database, moment, printable, settings
 from ml.errors import IsopterError
 
 if TYPE_CHECKING:
@@ -102,7 +102,8 @@ def replay(
     detail = ", ".join(f"{name} {value}" for name, value in chosen.items() if value)
     if (reassess or resend) and detail:
         raise IsopterError("--reassess and --resend work on eyes, not messages: only --patient narrows them.")
-    db = existing_database(data_dir)
+    site = settings(data_dir=data_dir)
+    db = database(site, must_exist=True)
     patient_ids = None if patient is None else messages.patient_ids(db, patient)
     if patient_ids == []:
         raise IsopterError(f"No patient has the number {patient!r}.")
@@ -122,8 +123,10 @@ def replay(
             typer.echo("Workers send results only where ISOPTER_FHIR_URL or ISOPTER_ORU_HOST is set.")
     if not (reassess or resend):
         ids = tuple(message) if message else None
-        selection = messages.Selection(since, until, sender, patient, state, ids=ids)
-        run = replays.Replay(db, settings(), selection, dry_run, restart)
+        selection = messages.Selection(
+            since=since, until=until, sender=sender, patient=patient, state=state, ids=ids
+        )
+        run = replays.Replay(db, site, selection, dry_run, restart)
         note("replay")
         _run(db, run, dry_run)
 
@@ -205,8 +208,9 @@ def retry(work: Work, ids: Ids = None, everything: Everything = False, data_dir:
     from gateway.store import audit
     from gateway.store import parked as store
 
-    db, chosen = existing_database(data_dir), _chosen(ids, everything)
-    run = replays.Replay(db, settings(), store.held(chosen), restart=True) if work is Work.MESSAGE else None
+    site = settings(data_dir=data_dir)
+    db, chosen = database(site, must_exist=True), _chosen(ids, everything)
+    run = replays.Replay(db, site, store.held(chosen), restart=True) if work is Work.MESSAGE else None
     count = run.total if run else store.retry(db, work, chosen)
     audit.command(db, f"retry-{work}", *store.for_audit(work, chosen, count))
     if run:

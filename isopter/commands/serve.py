@@ -24,19 +24,17 @@ def demo(
 
     It starts a gateway in a temporary folder, sends it the clinic, and shows the eyes at highest risk.
     """
-    import os
     import tempfile
 
     import uvloop
 
+    from gateway.settings import environment
     from isopter import demo
 
     # Simulated patients must never reach a real database, broker or FHIR server.
-    kept = ("ISOPTER_MLLP_PORT", "ISOPTER_HTTP_PORT", "ISOPTER_ADMIN_TOKEN")
-    for name in [name for name in os.environ if name.upper().startswith("ISOPTER_") and name not in kept]:
-        del os.environ[name]
+    kept = {name: v for name, v in environment().items() if name in ("mllp_port", "http_port", "admin_token")}
     with tempfile.TemporaryDirectory(prefix="isopter-demo-") as folder:
-        chosen = settings(data_dir=folder, mllp_port=mllp_port, http_port=http_port, log_level="error")
+        chosen = settings(kept, data_dir=folder, mllp_port=mllp_port, http_port=http_port, log_level="error")
         uvloop.run(demo.run(chosen, patients, stay))
 
 

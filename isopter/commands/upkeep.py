@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from isopter.commands.common import DataDir, existing_database, settings
+from isopter.commands.common import DataDir, database, existing_database, settings
 from ml.errors import IsopterError
 
 app = typer.Typer()
@@ -54,8 +54,6 @@ def move(
     data_dir: DataDir = None,
 ) -> None:
     """Move from SQLite to an empty PostgreSQL database. Stop the gateway first."""
-    from pydantic import SecretStr
-
     from gateway.settings import Settings
     from gateway.store import audit
     from gateway.store import backup as store
@@ -64,7 +62,7 @@ def move(
     db = existing_database(data_dir)
     if not db.is_sqlite:
         raise IsopterError("ISOPTER_DATABASE_URL names PostgreSQL already. Unset it for the move.")
-    target = Database.open(Settings(database_url=SecretStr(to)))
+    target = Database.open(Settings(database_url=to))
     counts = store.move(db, target)
     audit.command(target, "move")
     typer.echo(f"Moved {_summary(counts)}. Set ISOPTER_DATABASE_URL and start the gateway.")
@@ -88,7 +86,8 @@ def erase(
     from gateway.record.identity import Authorities
     from gateway.store import audit, erasure
 
-    db, names = existing_database(data_dir), Authorities(settings())
+    chosen = settings(data_dir=data_dir)
+    db, names = database(chosen, must_exist=True), Authorities(chosen)
     plan = erasure.plan(db, names, erasure.identify(db, names, number.strip(), authority))
     if not plan.messages and not plan.eyes:
         raise IsopterError(f"Nothing is stored about a patient with the number {number}.")

@@ -134,12 +134,12 @@ def test_a_pdf_is_refused_so_that_nobody_thinks_it_archived(db, send, exam):
     assert stored(db) == []
 
 
-def test_only_listed_titles_and_addresses_may_send(db, send, exam, monkeypatch):
-    monkeypatch.setenv("ISOPTER_DICOM_CALLERS", "HFA 1, HFA2")
-    with listening(db) as port:
+def test_only_listed_titles_and_addresses_may_send(db, send, exam):
+    callers = "HFA 1, HFA2"
+    with listening(db, dicom_callers=callers) as port:
         assert "Calling AE Title Not Recognized" in send(port, opv(exam))[1]
         assert dcmtk("echoscu", port, "--aetitle", "HFA 1")[0] == 0
-    with listening(db, admits=lambda address: address != "127.0.0.1") as port:
+    with listening(db, admits=lambda address: address != "127.0.0.1", dicom_callers=callers) as port:
         assert send(port, opv(exam), options=["--aetitle", "HFA2"])[0] != 0
     assert stored(db) == []
 
@@ -154,18 +154,19 @@ def test_the_size_limit_is_for_each_object(db, send, exam):
 @pytest.mark.parametrize(
     "opening", [struct.pack(">BBL", 1, 0, 2**31), b"MSH|^~\\&|PERIMETER", b"\x01\x00", b""]
 )
-def test_a_vast_wrong_or_silent_peer_is_dropped(db, opening, monkeypatch):
-    monkeypatch.setenv("ISOPTER_DICOM_IDLE_SECONDS", "0.5")
-    with listening(db) as port, socket.create_connection(("127.0.0.1", port), timeout=20) as connection:
+def test_a_vast_wrong_or_silent_peer_is_dropped(db, opening):
+    with (
+        listening(db, dicom_idle_seconds=0.5) as port,
+        socket.create_connection(("127.0.0.1", port), timeout=20) as connection,
+    ):
         connection.sendall(opening)
         assert is_closed(connection)
         # On a busy machine, so short a limit can drop a sound peer too.
         eventually(lambda: dcmtk("echoscu", port)[0] == 0, 10)
 
 
-def test_associations_past_the_limit_are_rejected(db, monkeypatch):
-    monkeypatch.setenv("ISOPTER_DICOM_MAX_ASSOCIATIONS", "1")
-    with listening(db) as port:
+def test_associations_past_the_limit_are_rejected(db):
+    with listening(db, dicom_max_associations=1) as port:
         first = associated(port)
         assert "Local Limit Exceeded" in dcmtk("echoscu", port)[1]
         first.release()

@@ -178,10 +178,11 @@ def test_the_test_is_dated_by_when_it_was_performed(exam):
     assert exam_of(opv(exam, PerformedProcedureStepStartDate="20240314")).day == date(2024, 3, 14)
 
 
-def test_the_issuer_decides_whose_number_it_is(exam, monkeypatch):
-    monkeypatch.setenv("ISOPTER_DICOM_ISSUERS", '{"hfa-1": "HOSPITAL"}')
+def test_the_issuer_decides_whose_number_it_is(exam):
+    issuers = '{"hfa-1": "HOSPITAL"}'
     authorities = {"HFA-1": "HOSPITAL", None: "LOCAL", "Other": "OTHER"}
-    assert {i: read(opv(exam, issuer=i)).facts[0].patient.authority for i in authorities} == authorities
+    found = {i: read(opv(exam, issuer=i), dicom_issuers=issuers).facts[0].patient for i in authorities}
+    assert {i: patient.authority for i, patient in found.items()} == authorities
 
 
 @pytest.mark.parametrize(

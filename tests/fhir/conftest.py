@@ -13,10 +13,10 @@ def clinic(db):
 
 
 @pytest.fixture
-def hospital(db, hapi_url, monkeypatch):
+def hospital(db, hapi_url):
     from tests.fhir.hospital import Hospital
 
     with Relay(hapi_url) as relay:
-        made = Hospital(db, relay, hapi_url, monkeypatch)
+        made = Hospital(db, relay, hapi_url)
         yield made
         made.server.close()

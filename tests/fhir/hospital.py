@@ -17,15 +17,12 @@ from workers.deliver import Deliverer
 class Outgoing(Clinic):
     """`start(**settings)` makes a Deliverer, as a worker does when it starts."""
 
-    def __init__(self, db, destination, monkeypatch, **defaults):
+    def __init__(self, db, destination, **defaults):
         super().__init__(db, Settings(), [destination])
-        self._monkeypatch, self._defaults = monkeypatch, defaults
+        self._defaults = defaults
 
     def start(self, **settings):
-        with self._monkeypatch.context() as patch:
-            for name, value in (self._defaults | settings).items():
-                patch.setenv(f"ISOPTER_{name.upper()}", str(value))
-            (self.route,) = Deliverer(self.db, self.settings).routes
+        (self.route,) = Deliverer(self.db, Settings(**self.settings.given | self._defaults | settings)).routes
         return self.route
 
     def deliver(self, rounds=1):
@@ -55,9 +52,9 @@ class Outgoing(Clinic):
 
 
 class Hospital(Outgoing):
-    def __init__(self, db, relay, hapi_url, monkeypatch):
+    def __init__(self, db, relay, hapi_url):
         # A server that has only just started can be slow.
-        super().__init__(db, Destination.FHIR, monkeypatch, fhir_url=relay.url, fhir_timeout_seconds=60)
+        super().__init__(db, Destination.FHIR, fhir_url=relay.url, fhir_timeout_seconds=60)
         self.relay = relay
         self.server = httpx.Client(base_url=hapi_url, headers={"Cache-Control": "no-cache"}, timeout=120)
         self.ids = {}

@@ -40,10 +40,8 @@ def engine():
 
 
 @pytest.fixture
-def sending(db, engine, monkeypatch):
-    made = Outgoing(
-        db, Destination.MLLP, monkeypatch, oru_host="127.0.0.1", oru_port=engine.server_address[1]
-    )
+def sending(db, engine):
+    made = Outgoing(db, Destination.MLLP, oru_host="127.0.0.1", oru_port=engine.server_address[1])
     made.start(oru_application="EHR")
     return made
 

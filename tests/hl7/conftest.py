@@ -9,7 +9,6 @@ import sqlalchemy as sa
 import uvloop
 
 from gateway.formats.hl7.reader import Reader
-from gateway.formats.hl7.senders import Hl7Settings
 from gateway.ingest.intake import Intake
 from gateway.listeners.mllp import listen
 from gateway.settings import Settings
@@ -55,14 +54,14 @@ class Peer:
 class Listening:
     """The listener and a SQLite store, on a thread of this process."""
 
-    def __init__(self, settings, options, ssl, admits):
+    def __init__(self, settings, ssl, admits):
         self.db = Database.open(settings)
         self._peers = []
         started = Future()
 
         async def serve():
             self._stop, self._loop = asyncio.Event(), asyncio.get_running_loop()
-            reader = Reader(settings, options)
+            reader = Reader(settings)
             async with Intake(self.db) as intake, listen(settings, intake, reader, ssl, admits) as port:
                 started.set_result(port)
                 await self._stop.wait()
@@ -101,8 +100,8 @@ def start(tmp_path):
     with contextlib.ExitStack() as stack:
 
         def started(ssl=None, admits=lambda address: True, stall=60, **settings):
-            chosen = Settings(data_dir=tmp_path / "data", mllp_port=0, **settings)
-            running = Listening(chosen, Hl7Settings(hl7_stall_seconds=stall), ssl, admits)
+            chosen = Settings(data_dir=tmp_path / "data", mllp_port=0, hl7_stall_seconds=stall, **settings)
+            running = Listening(chosen, ssl, admits)
             stack.callback(running.close)
             return running
 

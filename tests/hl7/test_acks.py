@@ -5,15 +5,14 @@ import pytest
 from gateway.formats.hl7 import acks, conformance
 from gateway.formats.hl7.message import parse
 from gateway.formats.hl7.reader import Reader
-from gateway.formats.hl7.senders import Hl7Settings
 from gateway.formats.hl7.text import STANDARD, recode
 from gateway.record.messages import State
 from gateway.settings import Settings
 from tests.hl7.messages import eye, md, msh, obr, obx, oru
 
 
-def outcome(body, options=None, **settings):
-    return Reader(Settings(**settings), options).parse(body)
+def outcome(body, **settings):
+    return Reader(Settings(**settings)).parse(body)
 
 
 def codes(found):
@@ -104,9 +103,9 @@ def test_only_production_results_become_exams(body, code, state):
     assert any(getattr(fact, "exam", None) for fact in found.reading.facts) == (state is State.READ)
 
 
-def test_a_test_gateway_can_take_test_data(monkeypatch):
-    monkeypatch.setenv("ISOPTER_HL7_PROCESSING_IDS", "T, D")
-    assert [codes(outcome(oru(header=msh(f11=mode)))) for mode in "TDP"] == ["AA", "AA", "AR"]
+def test_a_test_gateway_can_take_test_data():
+    found = [outcome(oru(header=msh(f11=mode)), hl7_processing_ids="T, D") for mode in "TDP"]
+    assert list(map(codes, found)) == ["AA", "AA", "AR"]
 
 
 @pytest.mark.parametrize(
@@ -114,5 +113,5 @@ def test_a_test_gateway_can_take_test_data(monkeypatch):
     [("PAS, perimeter", "AA"), ("PERI*|EYECLINIC", "AA"), ("PERIMETER|OTHER", "AR"), ("PAS", "AR")],
 )
 def test_only_listed_senders_are_let_in(allowed, code):
-    found = outcome(oru(), Hl7Settings(hl7_senders=allowed))
+    found = outcome(oru(), hl7_senders=allowed)
     assert (codes(found), bool(found.reading.facts)) == (code, code == "AA")

@@ -1,6 +1,5 @@
 """isopter send and isopter inspect."""
 
-import os
 import subprocess
 import sys
 
@@ -16,8 +15,7 @@ MESSAGES = EXAMPLES / "messages"
 
 
 @pytest.fixture
-def isopter(monkeypatch):
-    monkeypatch.setattr(os, "environ", dict(os.environ))  # options are passed on as variables
+def isopter():
     return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)))
 
 
@@ -88,5 +86,6 @@ def test_a_draft_is_always_a_valid_mapping(sample, isopter, tmp_path):
 
 
 def test_the_listener_does_not_load_hl7apy():
-    check = "import sys, gateway.hl7.listener, gateway.hl7.results; sys.exit('hl7apy' in sys.modules)"
+    modules = "gateway.listeners.mllp, gateway.formats.hl7.result_oru"
+    check = f"import sys, {modules}; sys.exit('hl7apy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

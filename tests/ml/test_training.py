@@ -130,7 +130,7 @@ def test_bundles_are_activated_listed_and_rolled_back_and_a_corrupt_one_is_refus
     tuned, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("ISOPTER_DATA_DIR", str(tmp_path))
-    db, version = Database.open(Settings()), ModelBundle.load(tuned).version
+    db, version = Database.open(Settings(data_dir=tmp_path)), ModelBundle.load(tuned).version
     isopter("models", "activate", tuned)
     assert f"* {version}" in isopter("models", "list")
 

@@ -29,13 +29,11 @@ def sqlite(settings):
 
 
 @pytest.fixture
-def web(sqlite, settings, monkeypatch):
+def web(sqlite, settings):
     """Makes a client of the whole application, in this process. Keywords are settings."""
 
     def client(**variables):
-        for name, value in variables.items():
-            monkeypatch.setenv(f"ISOPTER_{name.upper()}", str(value))
-        app = create_app(Gateway(settings, sqlite, None, lambda: None))
+        app = create_app(Gateway(Settings(**settings.given | variables), sqlite, None, lambda: None))
         return TestClient(app, follow_redirects=False, client=("127.0.0.1", 50000))
 
     return client

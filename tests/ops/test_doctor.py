@@ -13,14 +13,11 @@ from tests.support.programs import free_port
 
 
 @pytest.fixture
-def doctor(settings, monkeypatch):
+def doctor(settings):
     """Each subject's troubles, under these settings."""
 
     def troubles(**variables):
-        with monkeypatch.context() as patch:
-            for name, value in variables.items():
-                patch.setenv(f"ISOPTER_{name.upper()}", str(value))
-            found = list(examine(Settings(data_dir=settings.data_dir), CHECKS))
+        found = examine(Settings(data_dir=settings.data_dir, **variables), CHECKS)
         return {subject: f"{f.level} {f.text} {f.fix}" for subject, f in found if f.level is not Level.OK}
 
     return troubles

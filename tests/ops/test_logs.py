@@ -6,9 +6,9 @@ import sys
 
 PROGRAM = """
 import logging, sys, warnings
-from gateway import logs
-
-logs.configure()
+from gateway.runtime import logs
+from gateway.settings import Settings
+logs.configure(Settings())
 logs.log_crashes()
 name, library = sys.argv[1], logging.getLogger("library")
 

@@ -1,8 +1,7 @@
 from datetime import UTC, datetime, timedelta
 
-import pytest
-
 from gateway.record.messages import Problem
+from gateway.settings import Settings
 from gateway.store import audit, record, retention
 from gateway.store.messages import bodies, stored_facts
 from gateway.store.schema import messages, outbox
@@ -25,13 +24,8 @@ def deliver(db, patient):
         )
 
 
-def sweep(db):
-    return sum(iter(lambda: retention.expire(db), 0))
-
-
-@pytest.fixture(autouse=True)
-def thirty_days(monkeypatch):
-    monkeypatch.setenv("ISOPTER_RETENTION_DAYS", "30")
+def sweep(db, days=30):
+    return sum(iter(lambda: retention.expire(db, Settings(retention_days=days)), 0))
 
 
 def test_only_old_and_finished_messages_expire_and_every_history_stays(db):
@@ -55,10 +49,9 @@ def test_only_old_and_finished_messages_expire_and_every_history_stays(db):
     assert sweep(db) == 1
 
 
-def test_nothing_expires_unless_a_period_is_set(sqlite, monkeypatch):
-    monkeypatch.delenv("ISOPTER_RETENTION_DAYS")
+def test_nothing_expires_unless_a_period_is_set(sqlite):
     ids = store(sqlite, 9000, arrival())
-    assert (sweep(sqlite), list(bodies(sqlite, ids))) == (0, ids)
+    assert (sweep(sqlite, None), list(bodies(sqlite, ids))) == (0, ids)
 
 
 def test_a_sweep_of_many_batches_is_one_audit_entry(sqlite):

@@ -17,7 +17,7 @@ from tests.ops.certificates import Certificate
 from tests.support.facts import A, arrival, report
 from tests.support.gateway import Process, environment
 from tests.support.programs import eventually, free_port, listening, program
-from workers.embedded import Supervisor
+from workers.embedded import EmbeddedWorker
 
 
 def versions(db):
@@ -85,11 +85,11 @@ def test_a_broker_over_tls_must_show_a_trusted_certificate(tmp_path):
             server.kill()
 
 
-def test_the_gateway_keeps_trying_to_start_its_worker(monkeypatch, tmp_path):
+def test_the_gateway_keeps_trying_to_start_its_worker(monkeypatch, settings, tmp_path):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
 
     async def supervise():
-        async with Supervisor(), asyncio.timeout(30):
+        async with EmbeddedWorker(settings), asyncio.timeout(30):
             while sum(line["event"] == "worker_cannot_start" for line in logs) < 2:
                 await asyncio.sleep(0.02)
 

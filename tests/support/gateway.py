@@ -148,6 +148,4 @@ class Gateway(Process):
         from gateway.settings import Settings
         from gateway.store.database import Database
 
-        return Database.open(
-            Settings(**{k: v for k, v in self.settings.items() if k in Settings.model_fields})
-        )
+        return Database.open(Settings(**self.settings))

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gateway.ingest.files import read_histories
+from gateway.settings import Settings
 from ml.clinical.exams import Eye, Sex
 from ml.clinical.grids import Pattern
 
@@ -240,7 +241,7 @@ def test_the_uwhvf_release_is_read_by_age_with_its_sensitivities_alone(load):
 def test_public_data_sets_load_whole(name, eyes, exams):
     if not DATA.exists():
         pytest.skip("the public data sets are not at hand")
-    histories = [history for _, history in read_histories([DATA / f"{name}.csv"])]
+    histories = [history for _, history in read_histories([DATA / f"{name}.csv"], Settings())]
     assert (len(histories), sum(len(history.exams) for history in histories)) == (eyes, exams)
 
 

@@ -35,14 +35,15 @@ def silence_libraries() -> None:
     """pydicom and pynetdicom quote the values that they object to, in their logs and in warnings."""
     for name in "pydicom", "pynetdicom":
         logging.getLogger(name).propagate = False
-    warnings.filterwarnings("ignore", module=r"pydicom|pynetdicom|gateway\.dicom")
+    warnings.filterwarnings("ignore", module=r"pydicom|pynetdicom|gateway\.formats\.dicom")
 
 
 class Reader:
     def __init__(self, settings: Settings) -> None:
         self._authorities = Authorities(settings)
         self._zone = settings.timezone
-        self._issuers = {issuer.upper(): name for issuer, name in DicomSettings().dicom_issuers.items()}
+        issuers = settings.section(DicomSettings).dicom_issuers
+        self._issuers = {issuer.upper(): name for issuer, name in issuers.items()}
         silence_libraries()
 
     def read(self, body: bytes) -> Reading:

@@ -3,7 +3,6 @@
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field, StringConstraints
-from pydantic_settings import NoDecode
 
 from gateway.settings import Section
 
@@ -20,7 +19,7 @@ def _titles(value: object) -> object:
 
 
 class DicomSettings(Section):
-    dicom_callers: Annotated[tuple[Title, ...], NoDecode, BeforeValidator(_titles)] = ()
+    dicom_callers: Annotated[tuple[Title, ...], BeforeValidator(_titles)] = ()
     # pynetdicom polls each association from two threads, which take time from the other listeners.
     dicom_max_associations: int = Field(default=16, gt=0)
     dicom_idle_seconds: float = Field(default=60, gt=0)

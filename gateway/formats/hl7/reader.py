@@ -58,9 +58,9 @@ class Parsed(Struct):
 
 
 class Reader:
-    def __init__(self, settings: Settings, options: Hl7Settings | None = None) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.options = options or Hl7Settings()
+        self.options = settings.section(Hl7Settings)
         named = [(path.name, found) for path, found in load_mappings(settings.mappings_dir).items()]
         self._mappings = [(name, found, Orders(found)) for name, found in (*named, ("", _OWN_LAYOUT))]
         self._kept_dialect = lru_cache(maxsize=256)(self._dialect)

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated
 
 from pydantic import BeforeValidator
-from pydantic_settings import NoDecode
 
 from gateway.formats.hl7 import mapping
 from gateway.formats.hl7.mapping import BadMapping, Mapping, Sender
@@ -13,7 +12,6 @@ from gateway.settings import Section
 
 _Names = Annotated[
     tuple[str, ...],
-    NoDecode,
     BeforeValidator(lambda v: [name.strip() for name in v.split(",")] if isinstance(v, str) else v),
 ]
 

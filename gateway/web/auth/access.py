@@ -129,10 +129,11 @@ class _Gate:
     def __init__(self, gateway: Gateway) -> None:
         self.db = db = gateway.db
         self.log = audit.Writer(db)
-        self.credentials = Credentials(db, settings := IssuerSettings())
+        settings = gateway.settings.section(IssuerSettings)
+        self.credentials = Credentials(db, settings)
         self.behind_tls = settings.public_url is not None and settings.public_url.scheme == "https"
         self.guesses = Guesses()
-        self.security = Security()
+        self.security = gateway.settings.section(Security)
 
     async def check_bearer(self, request: Request, secret: str) -> Identity:
         try:

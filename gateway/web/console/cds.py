@@ -12,10 +12,9 @@ from gateway.record.identity import Authorities
 from gateway.record.results import TaskState, Version, urgency
 from gateway.runtime.outbound import Unavailable
 from gateway.store import charts
-from gateway.web.auth.issuers import IssuerSettings
 from gateway.web.console import patient, wording
 from gateway.web.console.replies import Reader
-from gateway.web.context import Context, Gateway
+from gateway.web.context import Context, Gateway, public_base
 
 router = APIRouter(prefix="/cds-services")
 
@@ -67,7 +66,7 @@ def patient_view(request: Request, gateway: Context, caller: Reader, call: Call)
     loaded = charts.load(gateway.db, ids)
     survivors = {(chart.merged_into or chart.patient).id for name, chart in loaded.items() if name in ids}
     caller.audit("cds-patient-view", survivors)
-    base = str(IssuerSettings().public_url or request.base_url).rstrip("/")
+    base = public_base(request)
     found = [patient.standing(gateway.db, loaded[name]) for name in sorted(survivors)]
     eyes = [(now, version) for now in found for version in now.versions.values()]
     eyes.sort(key=lambda eye: -urgency(eye[1].result.assessment))
@@ -78,16 +77,15 @@ def _patient_ids(gateway: Gateway, call: Call) -> set[str]:
     """By identifier, system and all: a number alone, or the caller's own id, could be anyone's."""
     wanted, sent = call.context.patientId, call.prefetch and call.prefetch.patient
     if not sent or sent.resourceType != "Patient":
-        sent = _fetch(call)
+        sent = _fetch(gateway.settings.section(ServerSettings), call)
     if sent.id != wanted:
         raise HTTPException(400, "The prefetched Patient is not the one in the context.")
     authorities = Authorities(gateway.settings)
     return {authorities.identify(i.system, i.value).id for i in sent.identifier if i.system and i.value}
 
 
-def _fetch(call: Call) -> Patient:
+def _fetch(settings: ServerSettings, call: Call) -> Patient:
     """Only ever from the configured server, whatever address the call names."""
-    settings = ServerSettings()
     if not settings.fhir_url or (call.fhirServer or "").rstrip("/") != str(settings.fhir_url).rstrip("/"):
         raise HTTPException(412, "Prefetch the Patient, or call from the FHIR server in ISOPTER_FHIR_URL.")
     try:

@@ -78,7 +78,7 @@ async def _read_back(request: Request, caller: Caller) -> Response:
 class _Inlet:
     def __init__(self, gateway: Gateway) -> None:
         self.gateway = gateway
-        self.receiver = Receiver(gateway.db, gateway.settings, Hospital.configured())
+        self.receiver = Receiver(gateway.db, gateway.settings, Hospital.configured(gateway.settings))
         # More threads only contend for the GIL, unless some are waiting for the hospital's server.
         self._threads = ThreadPoolExecutor(8 if self.receiver.hospital else 2, "fhir-input")
         self._large = asyncio.Lock()

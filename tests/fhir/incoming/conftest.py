@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import msgspec
@@ -22,6 +23,11 @@ class Site:
 
     def __init__(self, db, settings, http):
         self.db, self.settings, self.http = db, settings, http
+
+    def configure(self, **settings):
+        """As a restart with these further settings would."""
+        self.settings, state = Settings(**self.settings.given | settings), self.http.app.state
+        state.gateway = dataclasses.replace(state.gateway, settings=self.settings)
 
     def post(self, one, path=None, **headers):
         path = (

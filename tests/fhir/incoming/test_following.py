@@ -50,14 +50,15 @@ class Server:
 
 
 @pytest.fixture
-def server(hapi_url, monkeypatch):
-    for name, value in {
-        "URL": hapi_url,
-        "FOLLOW": "true",
-        "POLL_SECONDS": "0.3",
-        "BACKFILL": "false",
-    }.items():
-        monkeypatch.setenv(f"ISOPTER_FHIR_{name}", value)
+def following(hapi_url):
+    return {"fhir_url": hapi_url, "fhir_follow": True, "fhir_poll_seconds": 0.3, "fhir_backfill": False}
+
+
+@pytest.fixture
+def server(hapi_url, following, request):
+    """The hospital's server, which the test's site follows."""
+    for site in {"site", "either_site"}.intersection(request.fixturenames):
+        request.getfixturevalue(site).configure(**following)
     return Server(hapi_url)
 
 
@@ -99,9 +100,8 @@ def test_a_poll_adds_up_the_eye_care_form_and_leaves_the_rest_alone(site, server
     assert site.chart(stranger.number) is None and "skipped" not in site.states()
 
 
-def test_a_new_patients_earlier_exams_are_fetched(either_site, server, monkeypatch):
-    monkeypatch.setenv("ISOPTER_FHIR_BACKFILL", "true")
-    monkeypatch.setenv("ISOPTER_FHIR_FOLLOW_SINCE", "2999-01-01")
+def test_a_new_patients_earlier_exams_are_fetched(either_site, server):
+    either_site.configure(fhir_backfill=True, fhir_follow_since="2999-01-01")
     site, twin = either_site, Server(server.url)
     twin.create(patient(twin.number))
     for one in server, twin:
@@ -122,10 +122,10 @@ def test_a_reference_is_resolved_on_the_configured_server_and_no_other(site, ser
     assert site.post(field(subject=ref(f"{elsewhere}/Patient/{server.patient['id']}"))).status_code == 422
 
 
-def test_an_exam_waits_out_an_outage(site, server, monkeypatch):
-    monkeypatch.setenv("ISOPTER_FHIR_FOLLOW", "false")
+def test_an_exam_waits_out_an_outage(site, server):
+    site.configure(fhir_follow=False)
     follower = site.follower()
-    monkeypatch.setenv("ISOPTER_FHIR_URL", f"http://127.0.0.1:{free_port()}/fhir")
+    site.configure(fhir_url=f"http://127.0.0.1:{free_port()}/fhir")
     assert site.post(field(**server.about)).status_code == 503
     until(follower, lambda: site.states() == ["read"])
     assert site.exams(server.number) == [("OD", {"md": -4.1})]
@@ -141,13 +141,13 @@ def test_one_worker_follows_at_a_time(either_site, server, monkeypatch):
     until(second, lambda: either_site.exams(server.number))
 
 
-def test_following_without_a_server_is_refused_at_start(site, monkeypatch):
-    monkeypatch.setenv("ISOPTER_FHIR_FOLLOW", "true")
+def test_following_without_a_server_is_refused_at_start(site):
+    site.configure(fhir_follow=True)
     with pytest.raises(IsopterError, match="ISOPTER_FHIR_URL"):
         site.follower()
 
 
-def test_the_hook_delivers_and_the_poll_finds_what_it_missed(tmp_path, server, monkeypatch):
+def test_the_hook_delivers_and_the_poll_finds_what_it_missed(tmp_path, server, following):
     port = free_port()
     hook = f"http://127.0.0.1:{port}/fhir/hook"
     gateway = Gateway(tmp_path, "--no-worker", http_port=port, fhir_url=server.url)
@@ -162,11 +162,10 @@ def test_the_hook_delivers_and_the_poll_finds_what_it_missed(tmp_path, server, m
     try:
         with gateway:
             db = gateway.database()
-            monkeypatch.setenv("ISOPTER_FHIR_HOOK_URL", hook)
-            monkeypatch.setenv("ISOPTER_FHIR_HOOK_TOKEN", TOKEN)
-            follower = Follower(db, Settings())
+            settings = Settings(**following, fhir_hook_url=hook, fhir_hook_token=TOKEN)
+            follower = Follower(db, settings)
             until(follower, lambda: [one["status"] for one in subscriptions()] == ["active"] * 4)
-            Hospital.configured().subscribe(hook, TOKEN)
+            Hospital.configured(settings).subscribe(hook, TOKEN)
             assert len(subscriptions()) == 4
 
             # From here on nothing polls. HAPI takes a moment to load a new Subscription.

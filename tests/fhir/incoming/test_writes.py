@@ -139,8 +139,8 @@ def test_a_deleted_patient_stays_filed_under_them_for_erasure(site):
     assert resources.get(site.db, "Patient/100234").patient_id == who().id
 
 
-def test_locations_are_at_the_public_address(site, monkeypatch):
-    monkeypatch.setenv("ISOPTER_PUBLIC_URL", "https://eyes.example/isopter")
+def test_locations_are_at_the_public_address(site):
+    site.configure(public_url="https://eyes.example/isopter")
     assert site.post(field()).headers["Location"].startswith("https://eyes.example/isopter/fhir/Observation/")
 
 
