@@ -12,7 +12,7 @@ from gateway.record.facts import UNDATED, ExamReport, Status
 from gateway.record.findings import Findings, Unreadable
 from gateway.record.identity import stable_id
 from gateway.record.partial_exams import assemble
-from ml.clinical.exams import Exam, Eye, Kind
+from ml.clinical.exams import MEASURES, Exam, Eye, Kind, Role
 
 _RANK = {Status.PRELIMINARY: 0, Status.FINAL: 1, Status.CORRECTED: 2, Status.WITHDRAWN: 2}
 _SAME_MD_DB = 1.0  # a device computes it anew for the other eye's normal values
@@ -254,7 +254,7 @@ def _same_test(said: Exam | Findings, exam: Exam) -> bool:
     """One order may hold a 24-2 and a 10-2, or a pressure and an acuity, all given the order's time."""
     if exam.pattern:
         return said.pattern is exam.pattern
-    return not (said.values.keys() - {"oct_signal"}).isdisjoint(exam.values)
+    return any(name in exam.values and MEASURES[name].role is not Role.SUPPORTING for name in said.values)
 
 
 def _differs(moved: Exam, exam: Exam) -> bool:

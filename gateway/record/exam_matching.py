@@ -3,40 +3,33 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ml.clinical.exams import MEASURES, NOT_SEEN, Exam, Kind, Points
+from ml.clinical.exams import MEASURES, NOT_SEEN, SENSITIVITY, Exam, Kind, Match, Points
 
-# Routes round differently: DICOM holds 32-bit floats, and a printout two decimals or none.
-_WHOLE = 0.51
 _FLOOR = {NOT_SEEN, 0.0}  # some routes cannot tell these apart
-_FINER = {
-    **dict.fromkeys(("md", "psd", "iop", "rim_area", "disc_area", "cup_volume"), 0.051),
-    **dict.fromkeys(("cup_disc_ratio", "cup_disc_area_ratio"), 0.051),
-    "acuity_logmar": 0.02,
-}
-# These seldom come out the same twice, and every route gives them alike.
-_TELLING = ("md", "psd", "rnfl", "gcipl", "iop", "cct", "acuity")
 
 
 def agreement(a: Exam, b: Exam) -> int | None:
-    """How many telling numbers the two share, or None if they are different tests. Dates are not asked."""
+    """How many identifying numbers the two share, or None if they are different tests. Dates are ignored."""
     if (a.eye, a.kind, a.pattern) != (b.eye, b.kind, b.pattern):
         return None
     values = _values_agree(a, b)
-    telling = [agrees for name, agrees in values.items() if name.startswith(_TELLING)]
-    telling += [_point_agrees(*pair) for grids in _grids(a, b) for pair in _measured(*grids)]
-    if not (all(telling) and values.get("vfi", True)):
+    identifying = [agrees for name, agrees in values.items() if MEASURES[name].match is Match.IDENTIFIES]
+    identifying += [_point_agrees(*pair) for grids in _grids(a, b) for pair in _measured(*grids)]
+    required = [agrees for name, agrees in values.items() if MEASURES[name].match is Match.MUST_AGREE]
+    if not all(identifying + required):
         return None
     # Routes differ on details, such as false positives estimated or counted. So details decide only where
     # the numbers could agree by chance.
     strategies = {a.strategy, b.strategy} - {None}
-    if len(telling) < 2 and (len(strategies) > 1 or not all(values.values())):
+    if len(identifying) < 2 and (len(strategies) > 1 or not all(values.values())):
         return None
-    return len(telling)
+    return len(identifying)
 
 
 def is_retest(a: Exam, b: Exam) -> bool:
     """Whether two exams differ as a second test does, in most numbers, where a correction changes a few."""
-    same = [agrees for name, agrees in _values_agree(a, b).items() if name.startswith(_TELLING)]
+    values = _values_agree(a, b)
+    same = [agrees for name, agrees in values.items() if MEASURES[name].match is Match.IDENTIFIES]
     for mine, theirs in _grids(a, b):
         # The same values in other places are a grid put right, as when a left eye was not mirrored.
         if Counter(mine) != Counter(theirs):
@@ -47,7 +40,7 @@ def is_retest(a: Exam, b: Exam) -> bool:
 def _values_agree(a: Exam, b: Exam) -> dict[str, bool]:
     kind = a.kind
     return {
-        name: abs(a.values[name] - b.values[name]) <= _FINER.get(name, _WHOLE)
+        name: abs(a.values[name] - b.values[name]) <= MEASURES[name].tolerance
         for name in a.values.keys() & b.values.keys()
         if MEASURES[name].kind is kind
     }
@@ -64,4 +57,4 @@ def _measured(mine: Points, theirs: Points) -> list[tuple[float, float]]:
 
 
 def _point_agrees(a: float, b: float) -> bool:
-    return abs(a - b) <= _WHOLE or {a, b} == _FLOOR
+    return abs(a - b) <= SENSITIVITY.tolerance or {a, b} == _FLOOR

@@ -85,12 +85,18 @@ class Findings(Struct, omit_defaults=True):
 
     def state(self, name: str, value: float) -> None:
         measure = MEASURES[name]
-        if name == "fovea":
+        if measure.threshold:
             value = max(value, NOT_SEEN)
         if not measure.low <= value <= measure.high:
             raise Unreadable(f"{measure.label}: {value:g} is outside {measure.low:g} to {measure.high:g}")
         if self.values.setdefault(name, value) != value:
             raise Unreadable(f"{measure.label} has two values, {self.values[name]:g} and {value:g}")
+
+    def combine(self, name: str, value: float) -> None:
+        """As `state`, where a source may list one measure several times for the same visit."""
+        if combine := MEASURES[name].combine:
+            value = combine(value, self.values.pop(name, value))
+        self.state(name, value)
 
     def add_points(self, layer: Layer, places: Sequence[TestedPlace], values: Sequence[float | None]) -> None:
         """Add points by their place as tested: a left eye's blind spot is at x = -15."""

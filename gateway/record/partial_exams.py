@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from gateway.record.facts import UNDATED, ExamReport, Status
 from gateway.record.findings import Findings, Unreadable
-from ml.clinical.exams import Exam, Kind
+from ml.clinical.exams import MAIN_MEASURES, MEASURES, Exam, Kind, Role
 
 # Some senders stamp each number as they export it. A second test is told apart by its differing values.
 _ONE_SITTING = timedelta(minutes=10)
@@ -90,11 +90,7 @@ def _sum(pieces: list[ExamReport]) -> Findings:
             setattr(whole, name, known or stated)
         whole.time, whole.device = whole.time or said.time, whole.device or said.device
         for name, value in said.values.items():
-            if name == "acuity_logmar":
-                # Unaided, corrected and best corrected come together. The models read the best.
-                whole.values[name] = min(value, whole.values.get(name, value))
-            else:
-                whole.state(name, value)
+            whole.combine(name, value)
         for layer, (places, values) in said.points.items():
             whole.add_points(layer, places, values)
         for layer, values in said.printouts.items():
@@ -104,12 +100,13 @@ def _sum(pieces: list[ExamReport]) -> Findings:
 
 def is_enough(findings: Findings) -> bool:
     """A field's duration or reliability is no exam until its MD, VFI or points have come."""
-    if findings.kind is not Kind.FIELD:
-        return bool(findings.values.keys() - {"oct_signal"})
-    return bool(findings.points or findings.printouts or findings.values.keys() & {"md", "vfi"})
+    kinds = {MEASURES[name].kind for name in findings.values if MEASURES[name].role is not Role.SUPPORTING}
+    if findings.kind is Kind.FIELD:
+        return bool(findings.points or findings.printouts) or Kind.FIELD in kinds
+    return bool(kinds)
 
 
 def _leading(piece: ExamReport) -> tuple[bool, bool, str]:
     """The exam takes its id and its source from its main piece."""
     said = _said(piece)
-    return not said.values.keys() & {"md", "rnfl_mean", "iop"}, not is_enough(said), piece.key
+    return said.values.keys().isdisjoint(MAIN_MEASURES.values()), not is_enough(said), piece.key

@@ -4,7 +4,7 @@ from typing import NamedTuple, TypeVar
 
 from fhir_profiles import CANONICAL
 from gateway.record.findings import Layer
-from ml.clinical.exams import MEASURES, Eye, Kind, Strategy
+from ml.clinical.exams import LOGMAR, MEASURES, Eye, Kind, Strategy
 from ml.clinical.grids import Pattern
 
 
@@ -138,6 +138,7 @@ MEASURE_CODES: dict[Code, tuple[str, Eye | None]] = {
     **{code: (name, None) for name, codes in _STANDARD.items() for code in codes},
     **{Code(OURS, name.upper()): (name, None) for name in MEASURES},
 }
+GENERIC = [code for name, codes in _STANDARD.items() if MEASURES[name].generic for code in codes]
 
 
 def code_for(table: dict[Code, T], meaning: T) -> Code:
@@ -146,4 +147,5 @@ def code_for(table: dict[Code, T], meaning: T) -> Code:
 
 def measure_code(name: str, eye: Eye) -> Code:
     # LOINC's sided acuity is a Snellen fraction, and ours is logMAR.
-    return code_for(MEASURE_CODES, (name, eye if name in _SIDED and name != "acuity_logmar" else None))
+    sided = name in _SIDED and MEASURES[name].unit != LOGMAR
+    return code_for(MEASURE_CODES, (name, eye if sided else None))

@@ -43,6 +43,8 @@ _HINTS = [
     ("eye", "", r"laterality|^eye$|^side$|eye tested|tested eye"),
     ("device", "", r"^(?:device|instrument)(?: model| name)?$"),
 ]
+# Measures whose initials mean other things too. With an eye as the body site, they show an eye exam.
+AMBIGUOUS_INITIALS = ("md", "psd", "vfi", "iop", "cct")
 
 
 def _compiled(phrases: str) -> re.Pattern[str]:

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from gateway.record.findings import Unreadable
 from gateway.terminology.codes import DCM, EYECARE, MEASURE_CODES, OURS, Code
-from ml.clinical.exams import MEASURES, NOT_SEEN
+from ml.clinical.exams import LOGMAR, MEASURES, NOT_SEEN
 
 _DIGITS = r"(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)"
 _NUMBER = re.compile(rf"[+-]?{_DIGITS}")
@@ -45,9 +45,11 @@ _FACTORS = {
     "mm3": _spellings((1, "mm3 cumm ul")),
     "mm[Hg]": _spellings((1, "mmhg torr"), (7.50062, "kpa")),
     "deg": _spellings((1, "deg degree degrees °")),
-    "{logMAR}": _spellings((1, "logmar")),
+    LOGMAR: _spellings((1, "logmar")),
     "1": _spellings((1, "1 score db /10 goldmann")),
 }
+if _unspelt := [name for name, measure in MEASURES.items() if measure.unit not in _FACTORS]:
+    raise LookupError(f"the units of these measures have no spellings in _FACTORS: {', '.join(_unspelt)}")
 _PLAIN = str.maketrans({"µ": "u", "μ": "u", "²": "2", "³": "3", **dict.fromkeys("{}[]()^_. ")})
 _RATIO_CODES = {Code(DCM, code) for code in ("131250", "131252", "131254")} | {
     Code(EYECARE, code) for code in ("400204", "400205", "400206")
@@ -61,7 +63,7 @@ class WrongUnit(Unreadable):
 
 def implied_unit(code: Code) -> str:
     """The unit of a bare number under a measure's code. An acuity of 0.5 could be decimal or logMAR."""
-    if MEASURE_CODES[code][0] == "acuity_logmar" and code.system != OURS:
+    if MEASURES[MEASURE_CODES[code][0]].unit == LOGMAR and code.system != OURS:
         return UNSTATED
     return "{ratio}" if code in _RATIO_CODES else ""
 
@@ -86,9 +88,9 @@ def converter(name: str, unit: str) -> Callable[[float], float]:
         return float
     if factor is not None:
         return lambda value: round(value * factor, 6)
-    if name == "acuity_logmar" and spelling in ("decimal", "snellendecimal", "ratio"):
+    if measure.unit == LOGMAR and spelling in ("decimal", "snellendecimal", "ratio"):
         return _logmar
-    if name == "acuity_logmar" and spelling in ("letters", "etdrs", "etdrsletters"):
+    if measure.unit == LOGMAR and spelling in ("letters", "etdrs", "etdrsletters"):
         return lambda letters: round((85 - letters) / 50, 2)
     if unit == UNSTATED:
         raise WrongUnit(f"{measure.label} needs a unit: logMAR, decimal or letters")
@@ -107,7 +109,7 @@ def require_decibels(unit: str) -> None:
 
 def ratio(name: str, numerator: float, denominator: float) -> float | None:
     """Catch trials as a percentage (None where there were none), a Snellen fraction, or a signal of 8/10."""
-    if name == "acuity_logmar" and denominator > 0:
+    if MEASURES[name].unit == LOGMAR and denominator > 0:
         return _logmar(numerator / denominator)
     if name == "oct_signal":
         return numerator
@@ -118,7 +120,7 @@ def ratio(name: str, numerator: float, denominator: float) -> float | None:
 
 def parse(name: str, text: str, unit: str = "") -> float | None:
     """A measure written as text: -4.1, 12%, 2/15, 06:32, 20/40, CF, III, <0. None was not measured."""
-    plain = text.strip().lower().replace("\N{MINUS SIGN}", "-")
+    measure, plain = MEASURES[name], text.strip().lower().replace("\N{MINUS SIGN}", "-")
     if plain in _ABSENT:
         return None
     if match := _QUANTITY.fullmatch(plain):
@@ -126,19 +128,19 @@ def parse(name: str, text: str, unit: str = "") -> float | None:
             return convert(name, number(match[1]), unit)
         if not _FRACTION.fullmatch(plain):
             return convert(name, number(match[1]), match[2])
-    if match := (_SNELLEN if name == "acuity_logmar" else _FRACTION).fullmatch(plain):
+    if match := (_SNELLEN if measure.unit == LOGMAR else _FRACTION).fullmatch(plain):
         return ratio(name, number(match[1]), number(match[2]))
-    if name == "duration_s" and (match := _CLOCK.fullmatch(plain)):
+    if measure.unit == "s" and (match := _CLOCK.fullmatch(plain)):
         return int(match[1] or 0) * 3600.0 + int(match[2]) * 60 + int(match[3])
-    if name == "acuity_logmar" and plain in _LOW_VISION:
+    if measure.unit == LOGMAR and plain in _LOW_VISION:
         return _LOW_VISION[plain]
-    if name == "fovea" and _UNSEEN.fullmatch(plain):
+    if measure.threshold and _UNSEEN.fullmatch(plain):
         return NOT_SEEN
     if name == "stimulus_size":
         for word in re.findall(r"\w+", plain):
             if word in _ROMAN:
                 return _ROMAN[word]
-    raise Unreadable(f"{text[:40]!r} is not a value of {MEASURES[name].label.lower()}")
+    raise Unreadable(f"{text[:40]!r} is not a value of {measure.label.lower()}")
 
 
 def point(text: str) -> float | None:

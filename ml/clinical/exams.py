@@ -1,7 +1,9 @@
 """What was measured in one eye: single exams, and the history that the models read."""
 
+from collections.abc import Callable
 from datetime import date, datetime
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -51,54 +53,87 @@ class Strategy(StrEnum):
     SCREENING = "Screening"
 
 
+class Role(Enum):
+    MAIN = auto()  # it stands for its kind of exam, and each kind has one
+    RESULT = auto()  # it makes an exam by itself
+    SUPPORTING = auto()  # it makes no exam until a result has come
+
+
+class Match(Enum):
+    """What a measure says about whether two reports are of one test."""
+
+    IDENTIFIES = auto()  # it seldom comes out the same twice, and every route gives it alike
+    MUST_AGREE = auto()  # a difference shows two tests, but agreement is too common to show one
+    DETAIL = auto()  # routes may differ on it, so it decides only where nothing better does
+
+
 class Measure(NamedTuple):
     label: str
     kind: Kind
     unit: str  # UCUM
     low: float  # anything outside low..high is impossible, not merely unusual
     high: float
+    role: Role = Role.RESULT
+    match: Match = Match.DETAIL
+    # Routes round differently: DICOM holds 32-bit floats, and a printout two decimals or none.
+    tolerance: float = 0.51
+    # Makes one value of two from the same visit. With none, two values are a contradiction.
+    combine: Callable[[float, float], float] | None = None
+    threshold: bool = False  # it may be NOT_SEEN
+    generic: bool = False  # tests of other organs have it too, so it does not show an eye exam
 
 
 QUADRANTS = ("superior", "nasal", "inferior", "temporal")
 SECTORS = ("temporal", "superotemporal", "superonasal", "nasal", "inferonasal", "inferotemporal")
-
-
-def _rnfl(where: str) -> Measure:
-    return Measure(f"RNFL thickness, {where}", Kind.OCT, "um", 0, 400)
-
+LOGMAR = "{logMAR}"
+_TENTH = 0.051  # the tolerance of a value that some routes round to one decimal
+_field = partial(Measure, kind=Kind.FIELD, low=0, role=Role.SUPPORTING)
+_layer = partial(Measure, kind=Kind.OCT, unit="um", low=0, high=400, match=Match.IDENTIFIES)
+_disc = partial(Measure, kind=Kind.OCT, low=0, tolerance=_TENTH)
+_clinical = partial(Measure, kind=Kind.CLINICAL, match=Match.IDENTIFIES)
 
 # Keyed by the table format's column names.
 MEASURES: dict[str, Measure] = {
-    "md": Measure("Mean deviation", Kind.FIELD, "dB", -45, 25),
-    "psd": Measure("Pattern standard deviation", Kind.FIELD, "dB", 0, 30),
-    "vfi": Measure("Visual field index", Kind.FIELD, "%", 0, 100),
-    "fovea": Measure("Foveal sensitivity", Kind.FIELD, "dB", NOT_SEEN, 55),
-    "duration_s": Measure("Test duration", Kind.FIELD, "s", 0, 7200),
-    "false_positive_pct": Measure("False positives", Kind.FIELD, "%", 0, 100),
-    "false_negative_pct": Measure("False negatives", Kind.FIELD, "%", 0, 100),
-    "fixation_loss_pct": Measure("Fixation losses", Kind.FIELD, "%", 0, 100),
-    "stimulus_size": Measure("Goldmann stimulus size", Kind.FIELD, "1", 1, 6),
+    "md": _field(
+        "Mean deviation",
+        unit="dB",
+        low=-45,
+        high=25,
+        role=Role.MAIN,
+        match=Match.IDENTIFIES,
+        tolerance=_TENTH,
+    ),
+    "psd": _field("Pattern standard deviation", unit="dB", high=30, match=Match.IDENTIFIES, tolerance=_TENTH),
+    "vfi": _field("Visual field index", unit="%", high=100, role=Role.RESULT, match=Match.MUST_AGREE),
+    "fovea": _field("Foveal sensitivity", unit="dB", low=NOT_SEEN, high=55, threshold=True),
+    "duration_s": _field("Test duration", unit="s", high=7200, generic=True),
+    "false_positive_pct": _field("False positives", unit="%", high=100),
+    "false_negative_pct": _field("False negatives", unit="%", high=100),
+    "fixation_loss_pct": _field("Fixation losses", unit="%", high=100),
+    "stimulus_size": _field("Goldmann stimulus size", unit="1", low=1, high=6),
     # As tested, never mirrored: it should be positive in a right eye and negative in a left one.
-    "blind_spot_x": Measure("Blind spot, horizontal place", Kind.FIELD, "deg", -40, 40),
-    "rnfl_mean": _rnfl("mean"),
-    **{f"rnfl_{quadrant}": _rnfl(f"{quadrant} quadrant") for quadrant in QUADRANTS},
-    **{f"rnfl6_{sector}": _rnfl(f"{sector} sector") for sector in SECTORS},
-    **{f"rnfl_clock{hour}": _rnfl(f"clock hour {hour}") for hour in range(1, 13)},
-    "cup_disc_ratio": Measure("Vertical cup-to-disc ratio", Kind.OCT, "{ratio}", 0, 1),
-    "cup_disc_area_ratio": Measure("Cup-to-disc area ratio", Kind.OCT, "{ratio}", 0, 1),
-    "rim_area": Measure("Rim area", Kind.OCT, "mm2", 0, 10),
-    "disc_area": Measure("Disc area", Kind.OCT, "mm2", 0, 15),
-    "cup_volume": Measure("Cup volume", Kind.OCT, "mm3", 0, 10),
-    "gcipl_mean": Measure("Ganglion cell layer, mean", Kind.OCT, "um", 0, 300),
-    "gcipl_min": Measure("Ganglion cell layer, minimum", Kind.OCT, "um", 0, 300),
+    "blind_spot_x": _field("Blind spot, horizontal place", unit="deg", low=-40, high=40),
+    "rnfl_mean": _layer("RNFL thickness, mean", role=Role.MAIN),
+    **{f"rnfl_{quadrant}": _layer(f"RNFL thickness, {quadrant} quadrant") for quadrant in QUADRANTS},
+    **{f"rnfl6_{sector}": _layer(f"RNFL thickness, {sector} sector") for sector in SECTORS},
+    **{f"rnfl_clock{hour}": _layer(f"RNFL thickness, clock hour {hour}") for hour in range(1, 13)},
+    "cup_disc_ratio": _disc("Vertical cup-to-disc ratio", unit="{ratio}", high=1),
+    "cup_disc_area_ratio": _disc("Cup-to-disc area ratio", unit="{ratio}", high=1),
+    "rim_area": _disc("Rim area", unit="mm2", high=10),
+    "disc_area": _disc("Disc area", unit="mm2", high=15),
+    "cup_volume": _disc("Cup volume", unit="mm3", high=10),
+    "gcipl_mean": _layer("Ganglion cell layer, mean", high=300),
+    "gcipl_min": _layer("Ganglion cell layer, minimum", high=300),
     # On the device's own scale: Cirrus runs to 10, Spectralis to about 40.
-    "oct_signal": Measure("OCT signal strength", Kind.OCT, "1", 0, 100),
-    "iop": Measure("Intraocular pressure", Kind.CLINICAL, "mm[Hg]", 0, 99),
-    "cct": Measure("Central corneal thickness", Kind.CLINICAL, "um", 200, 1200),
-    "acuity_logmar": Measure("Visual acuity", Kind.CLINICAL, "{logMAR}", -0.5, 4),
+    "oct_signal": Measure("OCT signal strength", Kind.OCT, unit="1", low=0, high=100, role=Role.SUPPORTING),
+    "iop": _clinical("Intraocular pressure", unit="mm[Hg]", low=0, high=99, role=Role.MAIN, tolerance=_TENTH),
+    "cct": _clinical("Central corneal thickness", unit="um", low=200, high=1200),
+    # Unaided, corrected and best corrected come together. The models read the best, which is the lowest.
+    "acuity_logmar": _clinical("Visual acuity", unit=LOGMAR, low=-0.5, high=4, tolerance=0.02, combine=min),
 }
-SENSITIVITY = Measure("Sensitivity", Kind.FIELD, "dB", NOT_SEEN, 55)
-TOTAL_DEVIATION = Measure("Total deviation", Kind.FIELD, "dB", -50, 40)
+MAIN_MEASURES = {measure.kind: name for name, measure in MEASURES.items() if measure.role is Role.MAIN}
+SENSITIVITY = _field("Sensitivity", unit="dB", low=NOT_SEEN, high=55, threshold=True)
+TOTAL_DEVIATION = _field("Total deviation", unit="dB", low=-50, high=40)
 
 
 class Exam(Struct, frozen=True, omit_defaults=True):

@@ -39,7 +39,7 @@ def observation(id: str, exam: Exam, status: Status, subject: Json) -> Json:
     if exam.device:
         resource["device"] = {"display": exam.device}
     components = [
-        _measure_start(name, exam.eye) + _value(value, MEASURES[name].unit, name == "fovea")
+        _measure_start(name, exam.eye) + _value(value, MEASURES[name].unit, MEASURES[name].threshold)
         for name, value in exam.values.items()
     ]
     if exam.pattern:
@@ -58,7 +58,7 @@ def observation(id: str, exam: Exam, status: Status, subject: Json) -> Json:
 
 def _shown(name: str, value: float) -> str:
     unit = MEASURES[name].unit
-    if name == "fovea" and value < 0:
+    if MEASURES[name].threshold and value < 0:
         return "<0 dB"
     return f"{value:g}" if unit in ("1", "{ratio}") else f"{value:g} {unit.translate(dict.fromkeys(b'[]{}'))}"
 

@@ -11,7 +11,7 @@ from gateway.record.findings import as_tested
 from gateway.record.identity import PatientId, Person, stable_id
 from gateway.terminology import codes
 from gateway.terminology.codes import Code
-from ml.clinical.exams import MEASURES, NOT_SEEN, Exam, Eye, Kind
+from ml.clinical.exams import LOGMAR, MEASURES, NOT_SEEN, Exam, Eye, Kind
 
 _STUDY_NAMES = {
     Kind.FIELD: "Perimetry study",
@@ -68,10 +68,11 @@ def _results(exam: Exam) -> Iterator[dict[int, str]]:
         yield {2: "CWE", 3: coded(codes.STRATEGY, "Test strategy"), 5: strategy}
     for name, value in exam.values.items():
         # The standard codes for acuity leave its scale open.
+        measure = MEASURES[name]
         code = (
-            Code(codes.OURS, name.upper()) if name == "acuity_logmar" else codes.measure_code(name, exam.eye)
+            Code(codes.OURS, name.upper()) if measure.unit == LOGMAR else codes.measure_code(name, exam.eye)
         )
-        yield {2: "NM", 3: coded(code, MEASURES[name].label), 5: number(value), 6: MEASURES[name].unit}
+        yield {2: "NM", 3: coded(code, measure.label), 5: number(value), 6: measure.unit}
     for code, layer in codes.LAYERS.items():
         points = getattr(exam, layer)
         if exam.pattern is None or points is None:

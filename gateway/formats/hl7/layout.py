@@ -84,7 +84,7 @@ class Layout:
         kind = MEASURES[name].kind if name in MEASURES else Kind.FIELD if name in LAYERS else None
         unit = component(unit) or component(unit, 2) or meaning.unit
         row = Row(index, meaning, kind, status.strip().upper(), component(sub_id), unit)
-        self.about_eyes |= kind is not None and name != "duration_s"
+        self.about_eyes |= name in LAYERS or (name in MEASURES and not MEASURES[name].generic)
         if row.status in _NO_RESULT:
             self.ignored[index], self.awaited = "it has no result yet", True
             return

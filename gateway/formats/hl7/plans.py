@@ -15,7 +15,7 @@ from gateway.formats.hl7.parts import Part, divide
 from gateway.formats.hl7.vocabulary import Vocabulary
 from gateway.record.facts import Status
 from gateway.record.findings import Unreadable
-from ml.clinical.exams import Eye, Kind, Strategy
+from ml.clinical.exams import MAIN_MEASURES, Eye, Kind, Strategy
 from ml.clinical.grids import Pattern
 
 # Besides OBR-4: the body site and its modifier, and the supplemental service information.
@@ -29,8 +29,6 @@ _STATUSES = {
     **dict.fromkeys("XDW", Status.WITHDRAWN),  # D and W are not in the table, but are sent
 }
 _CANCELLATIONS = ("CA", "CR", "OC")  # ORC-1
-# A withdrawal shows its exam's kind by erasing one of its measures, since an order may hold several kinds.
-_TYPICAL = {Kind.FIELD: "md", Kind.OCT: "rnfl_mean", Kind.CLINICAL: "iop"}
 
 
 class Plan(Struct):
@@ -108,8 +106,9 @@ class Planner:
     def _plan(self, part: Part, status: Status, study: Study | None, values: Sequence[str]) -> Plan:
         if status is Status.WITHDRAWN or part.withdrawn or (part.all_gone and status is not Status.CORRECTED):
             kinds = {str(row.kind) for row in part.rows if row.kind} or {study.kind if study else ""}
-            typical = [name for kind, name in _TYPICAL.items() if kind in kinds]
-            plan = Plan(part, Status.WITHDRAWN, amends=True, erased=tuple(typical[:1]))
+            # An order may hold several kinds of exam, so a withdrawal names one by erasing its main measure.
+            main = [name for kind, name in MAIN_MEASURES.items() if kind in kinds]
+            plan = Plan(part, Status.WITHDRAWN, amends=True, erased=tuple(main[:1]))
             # One order may hold a 24-2 and a 10-2. A pattern that cannot be read must not stop a withdrawal.
             with suppress(Unreadable):
                 self._words(plan, values)

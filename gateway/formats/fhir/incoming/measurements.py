@@ -44,7 +44,7 @@ class Label(NamedTuple):
     @property
     def may_be_an_index(self) -> bool:
         names = *self.named.texts, *(code.code for code in self.named.codes)
-        return any(hints.meaning("", name)[0] in ("md", "psd", "vfi", "iop", "cct") for name in names)
+        return any(hints.meaning("", name)[0] in hints.AMBIGUOUS_INITIALS for name in names)
 
 
 class Value(NamedTuple):
@@ -159,10 +159,7 @@ def _measure(findings: Findings, meaning: Label, code: Code, value: Value) -> No
     else:
         raise Unreadable("the value must be a Quantity with a number, a Ratio, an integer or a string")
     if number is not None:
-        if name == "acuity_logmar":
-            # Unaided, corrected and best corrected come together. The models read the best.
-            number = min(number, findings.values.pop(name, number))
-        findings.state(name, number)
+        findings.combine(name, number)
 
 
 def _point(value: Value, layer: Layer) -> float | None:

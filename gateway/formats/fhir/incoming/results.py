@@ -19,7 +19,6 @@ from gateway.formats.fhir.incoming.references import References
 from gateway.record.facts import Status
 from gateway.record.findings import Findings, Unreadable
 from gateway.terminology import codes, synonyms
-from gateway.terminology.codes import Code
 from ml.clinical.exams import Eye, Kind
 
 RESULTS = "Observation", "DiagnosticReport"
@@ -30,8 +29,6 @@ _STATUSES = {
     **dict.fromkeys(("amended", "corrected", "appended"), Status.CORRECTED),
     **dict.fromkeys(("cancelled", "entered-in-error"), Status.WITHDRAWN),
 }
-# Any test has a duration.
-_DURATION = Code(codes.SCT, "252129004")
 
 
 class Result(Struct):
@@ -63,9 +60,9 @@ def is_about_eyes(resource: Resource) -> bool:
     if label.study or label.sounds_like_an_exam:
         return True
     if label.known:
-        return label.known != _DURATION or "bodySite" in fields
+        return label.known not in codes.GENERIC or "bodySite" in fields
     inner = [measurements.label(part.get("code", b"null")) for part in measurements.components(fields)]
-    if any(one.known not in (None, _DURATION) or one.sounds_like_an_exam for one in inner):
+    if any(one.known not in (None, *codes.GENERIC) or one.sounds_like_an_exam for one in inner):
         return True
     # "MD" could mean anything, until its site is an eye.
     return any(one.may_be_an_index for one in (label, *inner)) and bool(_eyes_at_site(fields))
