@@ -3,7 +3,7 @@
 Every reader fills a Findings, so every format meets the same rules about eyes, grids and values.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import date, datetime, timedelta
 from enum import StrEnum
 from functools import lru_cache
@@ -27,7 +27,9 @@ from ml.errors import IsopterError
 
 TestedPlace = tuple[float, float]
 EARLIEST_EXAM = date(1970, 1, 1)
-_STARTED = date.today()
+# Indices with no pattern named are taken as the 24-2, the clinic's standard test.
+DEFAULT_PATTERN = Pattern.P24_2
+PATTERN_BY_SIZE = {len(grid): pattern for pattern, grid in GRIDS.items()}
 # Octopus G places differ by up to two degrees between printouts; the Humphrey grids are exact.
 _TOLERANCE = {Pattern.G1: 2.0}
 
@@ -48,10 +50,30 @@ class Layer(StrEnum):
     SENSITIVITY = "sensitivity"
     TOTAL_DEVIATION = "total_deviation"
 
+    @property
+    def not_seen(self) -> float | None:
+        """The value of a point where nothing was seen. No deviation was measured there."""
+        return NOT_SEEN if self is Layer.SENSITIVITY else None
+
 
 def in_future(day: date) -> bool:
-    # A day of grace, since the clinic may lie east of the gateway. Most days need no look at the clock.
-    return day > _STARTED and day > date.today() + timedelta(1)
+    # A day of grace, since the clinic may lie east of the gateway.
+    return day > date.today() + timedelta(1)
+
+
+def is_possible_exam_day(day: date) -> bool:
+    return day >= EARLIEST_EXAM and not in_future(day)
+
+
+def kind_of(measures: Iterable[str]) -> Kind | None:
+    """A field may carry the visit's OCT values, and either may carry its pressure or acuity."""
+    kinds = {MEASURES[name].kind for name in measures}
+    return next((kind for kind in Kind if kind in kinds), None)
+
+
+def mirrored(places: tuple[TestedPlace, ...], eye: Eye) -> tuple[TestedPlace, ...]:
+    """From right-eye orientation to the places as that eye saw them."""
+    return places if eye is Eye.OD else tuple((-x, y) for x, y in places)
 
 
 def reading_order(pattern: Pattern, eye: Eye) -> tuple[TestedPlace, ...]:
@@ -61,7 +83,7 @@ def reading_order(pattern: Pattern, eye: Eye) -> tuple[TestedPlace, ...]:
 
 def as_tested(pattern: Pattern, eye: Eye) -> tuple[TestedPlace, ...]:
     """Where that eye saw each place of the grid, in the grid's order."""
-    return GRIDS[pattern] if eye is Eye.OD else tuple((-x, y) for x, y in GRIDS[pattern])
+    return mirrored(GRIDS[pattern], eye)
 
 
 class Findings(Struct, omit_defaults=True):
@@ -110,10 +132,9 @@ class Findings(Struct, omit_defaults=True):
 
     @property
     def kind(self) -> Kind | None:
-        kinds = {MEASURES[name].kind for name in (*self.values, *self.erased)}
         if self.points or self.printouts or self.pattern or self.strategy:
             return Kind.FIELD
-        return next((kind for kind in Kind if kind in kinds), None)
+        return kind_of([*self.values, *self.erased])
 
     @property
     def measured(self) -> bool:
@@ -128,7 +149,7 @@ class Findings(Struct, omit_defaults=True):
             raise Unreadable("the exam does not say which eye was tested")
         if self.day is None:
             raise Misdated("the exam has no date")
-        if self.day < EARLIEST_EXAM or in_future(self.day):
+        if not is_possible_exam_day(self.day):
             raise Misdated(f"the exam's date, {self.day}, is in the future or before {EARLIEST_EXAM.year}")
         pattern = self._pattern(self.eye)
         sensitivity = self._grid(Layer.SENSITIVITY, pattern, self.eye) if pattern else None
@@ -153,12 +174,10 @@ class Findings(Struct, omit_defaults=True):
         for places, _ in self.points.values():
             return _pattern_of(places, eye)
         for values in self.printouts.values():
-            for pattern, grid in GRIDS.items():
-                if len(grid) == len(values):
-                    return pattern
-            raise Unreadable(f"no test pattern has {len(values)} points")
-        # Indices with no pattern named are taken as the 24-2, the clinic's standard test.
-        return Pattern.P24_2 if self.kind is Kind.FIELD else None
+            if len(values) not in PATTERN_BY_SIZE:
+                raise Unreadable(f"no test pattern has {len(values)} points")
+            return PATTERN_BY_SIZE[len(values)]
+        return DEFAULT_PATTERN if self.kind is Kind.FIELD else None
 
     def _grid(self, layer: Layer, pattern: Pattern, eye: Eye) -> Points | None:
         places, values = self.points.get(layer, ((), ()))

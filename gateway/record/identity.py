@@ -1,6 +1,6 @@
 """Who a patient is: a number, and the authority that issued it."""
 
-from datetime import date
+from datetime import date, timedelta
 from hashlib import blake2b
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
@@ -8,12 +8,14 @@ from urllib.parse import quote, unquote
 from msgspec import Struct
 
 from fhir_profiles import CANONICAL
-from ml.clinical.exams import Sex
+from ml.clinical.exams import DAYS_PER_YEAR, Sex
 
 if TYPE_CHECKING:  # the commit process has no use for pydantic
     from gateway.settings import Settings
 
 _OWN_SYSTEMS = f"{CANONICAL}/sid/"
+EARLIEST_BIRTH = date(1880, 1, 1)
+OLDEST_YEARS = 120
 
 
 def stable_id(*parts: object) -> str:
@@ -39,6 +41,10 @@ class Person(Struct, frozen=True, omit_defaults=True):
     birth_date_estimated: bool = False  # worked out from an age, so never shown and never a contradiction
     sex: Sex | None = None
     deceased: bool | None = None
+
+
+def birth_from_age(day: date, years: float) -> date:
+    return day - timedelta(years * DAYS_PER_YEAR)
 
 
 class Authorities:

@@ -2,14 +2,13 @@
 
 import math
 import re
-from statistics import fmean
 
 from pydicom import Dataset
 
 from gateway.formats.dicom.elements import codes, first, items, number, text
 from gateway.record.findings import Findings, Layer, Unreadable
 from gateway.terminology import codes as standard
-from gateway.terminology import synonyms, units
+from gateway.terminology import perimeters, synonyms, units
 from ml.clinical.exams import NOT_SEEN, Eye, Strategy
 from ml.clinical.grids import Pattern
 
@@ -31,10 +30,6 @@ _STRATEGIES = {code.code: strategy for code, strategy in standard.STRATEGIES.ite
 _WHITE, _BLUE = {"371251000", "G-A12B"}, {"405738005", "G-A12F"}
 _VFI = "111852"
 _EYES = {"R": Eye.OD, "L": Eye.OS}
-_SIZE_III_DEG2, _SIZE_III_MM2 = 0.146, 4.0  # each Goldmann size has four times the area of the one before
-_OCTOPUS = re.compile("octopus|haag|interzeag", re.IGNORECASE)
-_HUMPHREY_CD_M2, _OCTOPUS_CD_M2 = 10_000 / math.pi, 4_000 / math.pi  # the stimulus of 0 dB
-_OCTOPUS_NORMAL_DB = 27.0
 
 
 def check_kind(data: Dataset) -> None:
@@ -60,7 +55,6 @@ def eye(data: Dataset) -> Eye:
 def read_field(data: Dataset, findings: Findings) -> None:
     findings.device = f"{text(data, 'Manufacturer')} {text(data, 'ManufacturerModelName')}".strip() or None
     _protocol(data, findings)
-    octopus = findings.pattern is Pattern.G1 or bool(_OCTOPUS.search(findings.device or ""))
     points = items(data, "VisualFieldTestPointSequence")
     if not points:
         raise Unreadable("Visual Field Test Point Sequence (0024,0089) is missing or empty")
@@ -77,15 +71,13 @@ def read_field(data: Dataset, findings: Findings) -> None:
         "vfi": _vfi(data),
         "fovea": None if _denied(data, "FovealSensitivityMeasured") else number(data, "FovealSensitivity"),
         "duration_s": number(data, "VisualFieldTestDuration"),
-        "stimulus_size": _unusual_size(data),
+        "stimulus_size": perimeters.unusual_stimulus_size(number(data, "StimulusArea")),
         "blind_spot_x": None if _denied(data, "BlindSpotLocalized") else number(data, "BlindSpotXCoordinate"),
         **_reliability(data),
         **_clinical(data, findings.eye),
     }
-    if octopus:
-        # Its defects are positive and its loss variance is no PSD, so only sensitivities come as they are.
-        values |= {"md": _mean_deviation(values["md"], sensitivities), "psd": None}
-        _to_humphrey_scale(data, findings, values)
+    if perimeters.is_octopus(findings):
+        perimeters.convert_octopus(findings, values, number(data, "MaximumStimulusLuminance"))
     elif not _denied(data, "TestPointNormalsDataFlag"):
         deviations = [
             number(
@@ -117,9 +109,7 @@ def _protocol(data: Dataset, findings: Findings) -> None:
         strategies.append(Strategy.SWAP)
     if items(data, "ScreeningTestModeCodeSequence"):
         strategies.append(Strategy.SCREENING)
-    # A blue Full Threshold test is a SWAP test, and must stay out of the trend.
-    unusual = [strategy for strategy in (Strategy.SCREENING, Strategy.SWAP) if strategy in strategies]
-    findings.strategy = next(filter(None, unusual + strategies), None)
+    findings.strategy = perimeters.leading_strategy(strategies)
 
 
 def _place(point: Dataset) -> tuple[float, float]:
@@ -145,18 +135,6 @@ def _vfi(data: Dataset) -> float | None:
             if any(code == _VFI for code, _ in codes(observation, "ConceptNameCodeSequence")):
                 return number(observation, "NumericValue")
     return None
-
-
-def _unusual_size(data: Dataset) -> float | None:
-    """The Goldmann size, unless it is the usual III."""
-    if not (area := number(data, "StimulusArea")):
-        return None
-    # The standard asks for square degrees. Goldmann's own mm² fall between those sizes, so both can be told.
-    for size_iii in _SIZE_III_DEG2, _SIZE_III_MM2:
-        for size in range(1, 7):
-            if 0.8 < area / size_iii / 4 ** (size - 3) < 1.25:
-                return None if size == 3 else float(size)
-    raise Unreadable(f"a stimulus of {area:g} square degrees is not a Goldmann size")
 
 
 def _reliability(data: Dataset) -> dict[str, float | None]:
@@ -190,28 +168,3 @@ def _clinical(data: Dataset, tested: Eye | None) -> dict[str, float | None]:
         "iop": number(typed, "IntraOcularPressure") or None,
         "acuity_logmar": units.convert("acuity_logmar", acuity, "decimal") if acuity else None,
     }
-
-
-def _mean_deviation(defect: float | None, sensitivities: list[float | None]) -> float | None:
-    """From an Octopus's mean defect, unless the sensitivities show that it has been turned round already."""
-    measured = [max(value, 0) for value in sensitivities if value is not None]
-    if defect is None or not measured:
-        return None
-    turned = defect < -3 and fmean(measured) < _OCTOPUS_NORMAL_DB
-    return defect if turned else -defect + 0.0
-
-
-def _to_humphrey_scale(data: Dataset, findings: Findings, values: dict[str, float | None]) -> None:
-    """Isopter keeps the G pattern on the Octopus's scale, and every other pattern on the Humphrey's."""
-    brightest = number(data, "MaximumStimulusLuminance") or _OCTOPUS_CD_M2
-    if brightest > 0.9 * _HUMPHREY_CD_M2 or findings.exam().pattern is Pattern.G1:
-        return
-
-    def shifted(value: float | None) -> float | None:
-        if value is None or value < 0:
-            return value
-        return round(value + 10 * math.log10(_HUMPHREY_CD_M2 / _OCTOPUS_CD_M2), 2)
-
-    places, sensitivities = findings.points.pop(Layer.SENSITIVITY)
-    findings.add_points(Layer.SENSITIVITY, places, list(map(shifted, sensitivities)))
-    values["fovea"] = shifted(values["fovea"])

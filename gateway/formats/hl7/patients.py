@@ -1,6 +1,6 @@
 """PID, MRG and PR1: who a message is about, and what it says of them besides exams."""
 
-from datetime import date, tzinfo
+from datetime import tzinfo
 from functools import lru_cache
 
 from msgspec import Struct
@@ -11,13 +11,12 @@ from gateway.formats.hl7.message import Segment
 from gateway.formats.hl7.text import unescape
 from gateway.formats.hl7.times import moment_at
 from gateway.record.findings import in_future
-from gateway.record.identity import Authorities, PatientId, Person
+from gateway.record.identity import EARLIEST_BIRTH, Authorities, PatientId, Person
 from gateway.settings import Settings
 from gateway.terminology import synonyms
 from ml.clinical.exams import Eye, Surgery
 
 _LONGEST_NUMBER = 200
-_EARLIEST_BIRTH = date(1880, 1, 1)
 # Table 0203: these name an account, a visit or a document, and are often shared or filled with a dummy.
 _NOT_PATIENT_NUMBERS = ("AN", "VN", "SS", "DL", "PPN")
 _DEATH = {"Y": True, "N": False}
@@ -144,7 +143,7 @@ def person_of(pid: Segment) -> Person:
             [*pid.fields[:7], born + ("0701" if len(born) == 4 else "15"), *pid.fields[8:]], pid.occurrence
         )
     birth_date, _ = moment_at(pid, 7, None)
-    if birth_date and (birth_date < _EARLIEST_BIRTH or in_future(birth_date)):
+    if birth_date and (birth_date < EARLIEST_BIRTH or in_future(birth_date)):
         raise Fault(pid.where(7), f"{birth_date} is not a possible date of birth")
     family, given = pid.pair(5)
     return Person(

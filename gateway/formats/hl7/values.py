@@ -10,7 +10,7 @@ from gateway.formats.hl7.mapping import PointRule
 from gateway.formats.hl7.message import MAX_FIELD, component
 from gateway.formats.hl7.parts import Part, Series
 from gateway.formats.hl7.text import unescape
-from gateway.record.findings import Findings, Layer, TestedPlace, Unreadable, as_tested
+from gateway.record.findings import Findings, Layer, TestedPlace, Unreadable, as_tested, mirrored
 from gateway.terminology import units
 from ml.clinical.exams import NOT_SEEN, Eye
 from ml.clinical.grids import BLIND_SPOT, GRIDS, Pattern
@@ -74,10 +74,9 @@ class Values:
         points = tuple(map(self._point, texts))
         if scale == 1 and layer is Layer.SENSITIVITY:
             return points
-        # Where nothing was seen, no deviation was measured; but a deviation of -1 dB is a value.
-        unseen = NOT_SEEN if layer is Layer.SENSITIVITY else None
+        # A written -1 equals NOT_SEEN, but is a value, and is scaled like any other.
         return [
-            unseen if point == NOT_SEEN and self._unseen(text) else point and round(point * scale, 6)
+            layer.not_seen if point == NOT_SEEN and self._unseen(text) else point and round(point * scale, 6)
             for point, text in zip(points, texts, strict=True)
         ]
 
@@ -110,9 +109,9 @@ class Values:
     def _as_tested(self, places: tuple[TestedPlace, ...], eye: Eye | None) -> tuple[TestedPlace, ...]:
         if eye is None:
             raise Unreadable("the points cannot be placed, since the exam does not say which eye was tested")
-        across = -1 if eye is Eye.OS and self._rule.orientation == "right-eye" else 1
-        up = 1 if self._rule.y == "up" else -1
-        return tuple((x * across, y * up) for x, y in places)
+        if self._rule.y == "down":
+            places = tuple((x, -y) for x, y in places)
+        return mirrored(places, eye) if self._rule.orientation == "right-eye" else places
 
     def _numbered(self, findings: Findings, numbers: list[int]) -> tuple[TestedPlace, ...]:
         whole = sorted(numbers) == list(range(1, len(numbers) + 1))
@@ -132,10 +131,8 @@ class Values:
         if pattern is None:
             raise Unreadable(f"no test pattern has {count} points")
         findings.pattern = pattern
-        seen, drawn = (
-            as_tested(pattern, eye),
-            as_tested(pattern, Eye.OD if rule.orientation == "right-eye" else eye),
-        )
+        seen = as_tested(pattern, eye)
+        drawn = GRIDS[pattern] if rule.orientation == "right-eye" else seen
         omitted = BLIND_SPOT[pattern] if rule.blind_spot == "omitted" else ()
         order = _ORDERS[rule.order or "rows"]
         return tuple(

@@ -3,13 +3,13 @@
 import calendar
 import re
 import unicodedata
-from datetime import date, datetime, time, timedelta
+from datetime import date, datetime, time
 from enum import StrEnum
 from functools import lru_cache
 
 from gateway.record.findings import Unreadable
+from gateway.record.identity import OLDEST_YEARS
 from gateway.terminology import synonyms, units
-from ml.clinical.exams import DAYS_PER_YEAR
 from ml.clinical.grids import Pattern
 
 
@@ -42,7 +42,6 @@ _PATTERNS_AS_DATES = {
     Pattern.P10_2: re.compile(r"\d{4}-(?:02-10|10-02)|10[-. ]+feb|0?2-oct|oct-0?2", re.I),
     Pattern.P30_2: re.compile(r"\d\d30-02-01|feb-30", re.I),
 }
-_OLDEST_YEARS = 120
 
 
 def plain(cell: str) -> str:
@@ -81,13 +80,9 @@ def point(cell: str) -> float | None:
 
 def age(text: str) -> float:
     years = decimal(re.sub(r" ?y(?:ears?|rs?)?$", "", text, flags=re.I))
-    if years is None or not 0 <= years <= _OLDEST_YEARS:
+    if years is None or not 0 <= years <= OLDEST_YEARS:
         raise Unreadable(f"{text[:40]!r} is not an age in years")
     return years
-
-
-def estimated_birth(day: date, years: float) -> date:
-    return day - timedelta(years * DAYS_PER_YEAR)
 
 
 @lru_cache(maxsize=64)
@@ -137,8 +132,8 @@ def birth_date(text: str, order: DateOrder | None, exam_year: int) -> date:
         if len(years) != 1:
             raise Unreadable(f"{text} could be in either century; write the year in full")
         year = years[0]
-    if not 0 <= exam_year - year <= _OLDEST_YEARS:
-        raise Unreadable(f"{text} is after the exam, or more than {_OLDEST_YEARS} years before it")
+    if not 0 <= exam_year - year <= OLDEST_YEARS:
+        raise Unreadable(f"{text} is after the exam, or more than {OLDEST_YEARS} years before it")
     return _date(text, year, month, day)
 
 

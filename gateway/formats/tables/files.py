@@ -16,11 +16,11 @@ from gateway.formats.tables.columns import TableError
 from gateway.formats.tables.reader import Row, encode
 from gateway.formats.tables.rows import ONE_CELL_OVER, UWHVF, Notify, rows
 from gateway.formats.tables.sheets import WORKBOOKS, Cells, sheets
-from gateway.record.findings import Unreadable
+from gateway.record.findings import DEFAULT_PATTERN, Unreadable
+from gateway.record.identity import birth_from_age
 from gateway.settings import Settings
 from gateway.terminology import synonyms
 from ml.clinical.exams import DAYS_PER_YEAR, MEASURES, Kind
-from ml.clinical.grids import Pattern
 
 SUFFIXES = WORKBOOKS | {".csv", ".tsv", ".tab"}
 _PERCENTAGES = [name for name, measure in MEASURES.items() if measure.unit == "%"]
@@ -202,7 +202,7 @@ class _Survey:
                 if contents.setdefault(name, content) != content:
                     repeated.add(name)
                 if age and day < earliest.get(patient, date.max):
-                    self._births[patient] = cells.estimated_birth(day, cells.age(age))
+                    self._births[patient] = birth_from_age(day, cells.age(age))
                     earliest[patient] = day
         self._repeats = {number for number, name in enumerate(tests) if name in repeated}
         self._visits.clear()
@@ -225,5 +225,5 @@ def _test(kind: Kind | None, eye: str, time: str | None, pattern: str | None) ->
     with suppress(Unreadable):
         clock = cells.clock(time) if time else None
     with suppress(Unreadable):
-        grid = cells.pattern(pattern) if pattern and kind is Kind.FIELD else Pattern.P24_2
+        grid = cells.pattern(pattern) if pattern and kind is Kind.FIELD else DEFAULT_PATTERN
     return hash((synonyms.eyes(eye), clock, kind, grid))

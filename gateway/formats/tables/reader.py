@@ -1,7 +1,7 @@
 """One row of a table, from its stored form to facts."""
 
 from collections.abc import Callable
-from datetime import date, datetime, time, timedelta
+from datetime import date, datetime, time
 from typing import TypeVar
 
 import msgspec
@@ -11,18 +11,27 @@ from gateway.formats.tables import cells
 from gateway.formats.tables.cells import DateOrder
 from gateway.formats.tables.columns import DETAILS, PREFIXES
 from gateway.record.facts import UNDATED, ExamReport, Fact, Status, Unread
-from gateway.record.findings import EARLIEST_EXAM, Findings, Layer, Unreadable, as_tested
+from gateway.record.findings import (
+    DEFAULT_PATTERN,
+    EARLIEST_EXAM,
+    PATTERN_BY_SIZE,
+    Findings,
+    Layer,
+    Unreadable,
+    as_tested,
+    is_possible_exam_day,
+    kind_of,
+)
 from gateway.record.identity import Authorities, PatientId, Person, stable_id
 from gateway.record.messages import Problem, Reading
 from gateway.settings import Settings
 from gateway.terminology import synonyms, units
 from ml.clinical.exams import MEASURES, Eye, Kind
-from ml.clinical.grids import GRIDS, Pattern
+from ml.clinical.grids import Pattern
 
 T = TypeVar("T")
 
 SENDER = "table"
-_BY_SIZE = {len(grid): pattern for pattern, grid in GRIDS.items()}
 _WITHDRAWN = {"final": False, "corrected": False, "withdrawn": True}
 
 
@@ -43,8 +52,7 @@ class Row(Struct, omit_defaults=True, forbid_unknown_fields=True):
     def kind(self) -> Kind | None:
         if any(map(any, self.points.values())):
             return Kind.FIELD
-        kinds = {MEASURES[name].kind for name, text in self.cells.items() if text and name in MEASURES}
-        return next((kind for kind in Kind if kind in kinds), None)
+        return kind_of(name for name, text in self.cells.items() if text and name in MEASURES)
 
     def values(self) -> dict[str, float | str]:
         """The filled cells by column, the same however their numbers are spelt."""
@@ -100,7 +108,7 @@ class Reader:
             return None
         if clock is not None:
             moment = datetime.combine(moment, clock)
-        if not EARLIEST_EXAM <= moment.date() <= date.today() + timedelta(1):
+        if not is_possible_exam_day(moment.date()):
             said.refuse("date", f"{moment.date()} is in the future or before {EARLIEST_EXAM.year}")
             return None
         findings.day = moment.date()
@@ -171,7 +179,7 @@ class _Said:
         for layer, texts in row.points.items():
             if any(texts):
                 self._points(findings, layer, texts)
-        findings.pattern = findings.pattern or Pattern.P24_2
+        findings.pattern = findings.pattern or DEFAULT_PATTERN
 
     def _points(self, findings: Findings, layer: Layer, texts: list[str]) -> None:
         prefix = PREFIXES[layer]
@@ -247,11 +255,11 @@ def _last(texts: list[str]) -> int:
 
 
 def _pattern_by_size(texts: list[str]) -> Pattern:
-    if len(texts) not in _BY_SIZE:
+    if len(texts) not in PATTERN_BY_SIZE:
         raise Unreadable(f"no pattern has {len(texts)} points; a 24-2 has 54, the blind spot included")
-    if not texts[-1] and any(_last(texts) <= size < len(texts) for size in _BY_SIZE):
+    if not texts[-1] and any(_last(texts) <= size < len(texts) for size in PATTERN_BY_SIZE):
         raise Unreadable("the points could be of more than one pattern; add a pattern column")
-    return _BY_SIZE[len(texts)]
+    return PATTERN_BY_SIZE[len(texts)]
 
 
 def _first_bad(layer: Layer, texts: list[str]) -> int:

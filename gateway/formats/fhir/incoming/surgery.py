@@ -1,6 +1,5 @@
 """A Procedure that is glaucoma or cataract surgery."""
 
-from datetime import date, timedelta
 from zoneinfo import ZoneInfo
 
 from fhir.resources.R4B.procedure import Procedure as FhirProcedure
@@ -11,6 +10,7 @@ from gateway.formats.fhir.incoming.parsing import Fault, Resource, validated
 from gateway.formats.fhir.incoming.patients import Patients
 from gateway.formats.fhir.incoming.references import References
 from gateway.record.facts import UNDATED, Procedure
+from gateway.record.findings import in_future
 from gateway.record.identity import stable_id
 from gateway.terminology import synonyms
 from ml.clinical.exams import Eye, Operation, Surgery
@@ -46,10 +46,9 @@ def procedures(
     day, _ = moment((period.start or period.end) if period else model.performedDateTime, zone, "performed")
     if day is None:
         raise Fault("required", "the operation has no date", "performed")
-    if day > date.today() + timedelta(1):
-        raise Fault(
-            "invalid", f"the operation is completed, but its date, {day}, is in the future", "performed"
-        )
+    if in_future(day):
+        cause = f"the operation is completed, but its date, {day}, is in the future"
+        raise Fault("invalid", cause, "performed")
     subject = patients.subject(resource)
     if subject is None:
         raise Fault("required", "the operation does not say who the patient is", "subject")
