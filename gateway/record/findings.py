@@ -3,11 +3,10 @@
 Every reader fills a Findings, so every format meets the same rules about eyes, grids and values.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import date, datetime, timedelta
 from enum import StrEnum
 from functools import lru_cache
-from operator import itemgetter
 
 from msgspec import Struct
 
@@ -185,10 +184,8 @@ class Findings(Struct, omit_defaults=True):
             if len(printout) != len(GRIDS[pattern]):
                 raise Unreadable(f"a {pattern} has {len(GRIDS[pattern])} points, not {len(printout)}")
             places, values = reading_order(pattern, eye) + places, printout + values
-        if not values or (values[0] is None and values.count(None) == len(values)):
+        if all(value is None for value in values):
             return None
-        if arrange := _arrangement(places, pattern, eye):
-            return arrange((*values, None))
         grid: list[float | None] = [None] * len(GRIDS[pattern])
         for index, value in zip(_indices(places, pattern, eye), values, strict=True):
             if grid[index] is None:
@@ -232,15 +229,13 @@ class Findings(Struct, omit_defaults=True):
 
 def _checked(layer: Layer, values: Sequence[float | None]) -> Points:
     measure = SENSITIVITY if layer is Layer.SENSITIVITY else TOTAL_DEVIATION
-    low, high = measure.low, float(measure.high)  # floats compare fastest with floats
     # Devices write "not seen" as -1, -2 or "<0". A code such as -99 means something else.
-    floor = -5.0 if layer is Layer.SENSITIVITY else low
-    unusual = [value for value in values if value is not None and not 0.0 <= value <= high]
-    for value in unusual:
-        if not floor <= value <= high:
-            raise Unreadable(f"{measure.label}: {value:g} dB is outside {low:g} to {high:g}")
-    if unusual and layer is Layer.SENSITIVITY and unusual.count(NOT_SEEN) < len(unusual):
-        return tuple([NOT_SEEN if value is not None and value < 0 else value for value in values])
+    floor, high = -5.0 if measure.threshold else float(measure.low), float(measure.high)
+    for value in values:
+        if value is not None and not floor <= value <= high:
+            raise Unreadable(f"{measure.label}: {value:g} dB is outside {measure.low:g} to {high:g}")
+    if measure.threshold:
+        return tuple([NOT_SEEN if value is not None and value < 0.0 else value for value in values])
     return tuple(values)
 
 
@@ -262,17 +257,6 @@ def _indices(places: tuple[TestedPlace, ...], pattern: Pattern, eye: Eye) -> tup
             raise Misplaced(f"{x:g},{y:g} is not a point of the {pattern} pattern")
         indices.append(index)
     return tuple(indices)
-
-
-@lru_cache(maxsize=256)
-def _arrangement(
-    places: tuple[TestedPlace, ...], pattern: Pattern, eye: Eye
-) -> Callable[[Points], Points] | None:
-    """From values in the order of `places`, and then a None, to the grid. None if a place is there twice."""
-    sources = {index: source for source, index in enumerate(_indices(places, pattern, eye))}
-    if len(sources) < len(places):
-        return None
-    return itemgetter(*(sources.get(index, -1) for index in range(len(GRIDS[pattern]))))
 
 
 @lru_cache(maxsize=256)

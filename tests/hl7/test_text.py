@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from gateway.formats.hl7 import acks, files
 from gateway.formats.hl7.framing import Framer, frame
-from gateway.formats.hl7.layouts import COMPILED_AFTER
 from gateway.formats.hl7.message import parse
 from gateway.formats.hl7.reader import Reader
 from gateway.formats.hl7.text import STANDARD, escape, recode, unescape
@@ -216,10 +215,9 @@ def test_a_layout_that_keeps_coming_is_read_as_it_was_the_first_time():
     practised = Reader(settings)
     ragged = oru(eye(f14="20240312"), "OBX|1|NM|131249^^DCM", md(f19="x"), order=obr(f7=""))
     for seed in FIELD, ragged, (EXAMPLES / "messages" / "clinic-record.hl7").read_bytes():
-        for _ in range(COMPILED_AFTER):
-            practised.read(seed)
+        practised.read(seed)
         novice = Reader(settings)
-        for body in seed, *(mutated(chance, seed) for _ in range(COMPILED_AFTER - 2)):
+        for body in seed, *(mutated(chance, seed) for _ in range(200)):
             assert practised.read(body) == novice.read(body), body
 
 

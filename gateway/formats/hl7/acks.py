@@ -4,7 +4,6 @@ import itertools
 import secrets
 import time
 from collections.abc import Sequence
-from functools import lru_cache
 from operator import itemgetter
 
 from gateway.formats.hl7.errors import Error
@@ -12,14 +11,13 @@ from gateway.formats.hl7.framing import frame
 from gateway.formats.hl7.message import HEADER_FIELDS, Message, Segment
 from gateway.formats.hl7.reader import Parsed
 from gateway.formats.hl7.text import STANDARD, escape, recode
-from gateway.formats.hl7.times import stamp_of_second
 from gateway.record.messages import Problem
 
 APPLICATION = "ISOPTER"
 _CONDITIONS = ("AL", "NE", "ER", "SU")  # table 0155
 _OUTAGE = Problem("", "the message could not be stored; send it again", Error.APPLICATION_INTERNAL_ERROR)
 _NO_HEADER = Message([Segment(["MSH", *[""] * HEADER_FIELDS])])
-_ECHOED = itemgetter(3, 4, 5, 6, 9, 11, 12, 18)
+_ECHOED = itemgetter(3, 4, 5, 6, 9, 10, 11, 12, 18)
 _LONGEST_ECHO = 227  # an HD, the longest field that an ACK repeats
 # MSH-10 holds 20 characters before v2.7.
 _RUN, _SERIAL = secrets.token_hex(4), itertools.count(1)
@@ -84,32 +82,22 @@ def ack(message: Message | None, code: str, problems: Sequence[Problem] = ()) ->
     """In the message's own version, delimiters and character set."""
     message = message or _NO_HEADER
     header = message.segments[0]
-    before, between, after, version = _template(_ECHOED(header.fields))
-    now, answered = stamp_of_second(int(time.time())), _echo(header.fields[10])
-    text = f"{before}{now}{between}{next(_SERIAL)}{after}{code}|{answered}"
+    sender, site, receiver, facility, kind, answered, mode, version, charset = [
+        field if field.isprintable() and len(field) <= _LONGEST_ECHO else ""
+        for field in _ECHOED(header.fields)
+    ]
+    version = version if version.startswith("2.") else "2.5.1"
+    event = (kind + "^").split("^")[1]
+    structure = "^ACK" if version >= "2.3.1" else ""
+    text = (
+        f"MSH|^~\\&|{receiver or APPLICATION}|{facility}|{sender}|{site}|{time.strftime('%Y%m%d%H%M%S%z')}"
+        f"||ACK^{event}{structure}|{_RUN}{next(_SERIAL)}|{mode or 'P'}|{version}"
+        f"{charset and '||||||' + charset}\rMSA|{code}|{answered}"
+    )
     text += _errors(problems, version) if problems else "\r"
     if not message.delimiters.startswith(STANDARD) and len(message.delimiters) >= len(STANDARD):
         text = recode(text, STANDARD, message.delimiters[: len(STANDARD)])
     return text.encode(header.codec, "replace")
-
-
-def _echo(field: str) -> str:
-    return field if field.isprintable() and len(field) <= _LONGEST_ECHO else ""
-
-
-@lru_cache(maxsize=256)
-def _template(fields: tuple[str, ...]) -> tuple[str, str, str, str]:
-    """An ACK's text before its time, before its serial number and before its code; and its version."""
-    sender, site, receiver, facility, kind, mode, version, charset = map(_echo, fields)
-    version = version if version.startswith("2.") else "2.5.1"
-    event = (kind + "^").split("^")[1]
-    structure = "^ACK" if version >= "2.3.1" else ""
-    return (
-        f"MSH|^~\\&|{receiver or APPLICATION}|{facility}|{sender}|{site}|",
-        f"||ACK^{event}{structure}|{_RUN}",
-        f"|{mode or 'P'}|{version}{charset and '||||||' + charset}\rMSA|",
-        version,
-    )
 
 
 def _errors(problems: Sequence[Problem], version: str) -> str:

@@ -72,14 +72,9 @@ class Framer:
                 if content is None:
                     break
                 start = content.start()
-            # One byte is found ten times as fast as two.
-            end = data.find(END[:1], start)
-            if end >= 0:
-                end = data.find(END, end)
+            end = data.find(END, start)
             stop = len(data) if end < 0 else end + len(END)
-            restart = data.find(START, start + opening, stop)
-            if restart >= 0:
-                restart = data.find(_RESTART, restart, stop)
+            restart = data.find(_RESTART, start + opening, stop)
             if restart >= 0:
                 stop = restart
             elif end < 0:

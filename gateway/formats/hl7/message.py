@@ -19,7 +19,6 @@ _NEXT_SEGMENT = re.compile(r"\r(?!OBX\|)(?=[A-Z][A-Z0-9]{2}(?:[|\r]|\Z))")
 _BLANK = re.compile(r"\r\s+")
 _HEADER = re.compile(r"MSH([^\w\s])([^\w\s]{1,6}?)(?=\1)", re.ASCII)
 _DOCUMENT = re.compile(rb"\^(?i:base64|hex)\^")
-_PLAIN = re.compile(r"[\w.-]*").fullmatch  # with no delimiter, escape or padding
 _OBX_WIDTH = 26
 
 
@@ -46,16 +45,11 @@ class Segment(Struct):
 
     def text(self, field: int, number: int = 1) -> str:
         """One component of a field's first repetition."""
-        raw = self.raw(field)
-        return raw if number == 1 and _PLAIN(raw) else component(raw, number, self.codec)
+        return component(self.raw(field), number, self.codec)
 
     def pair(self, field: int) -> tuple[str, str]:
         """The first two components."""
-        raw = self.raw(field)
-        first, _, second = raw.partition("^")
-        if _PLAIN(first + second):
-            return first, second
-        return component(raw, 1, self.codec), component(raw, 2, self.codec)
+        return self.text(field), self.text(field, 2)
 
 
 class Order(Struct):
@@ -85,7 +79,7 @@ class Observations:
         self.first = segments[0].first_obx
         run = "".join([segment.run for segment in segments])
         marked = run.replace("\r", "|\r")
-        self.count = len(marked) - len(run)
+        self.count, self.size = len(marked) - len(run), len(run)
         self._cells = marked.split("|")
         self._width, ragged = divmod(len(self._cells) - 1, self.count or 1)
         if self.count and (ragged or self._cells[1 :: self._width].count("\rOBX") != self.count):

@@ -7,8 +7,7 @@ from datetime import date, datetime, tzinfo
 from functools import lru_cache
 
 from gateway.formats.hl7.errors import Error, Fault, Misfit, Skipped
-from gateway.formats.hl7.layout import Layout
-from gateway.formats.hl7.layouts import KEPT, Layouts, Results
+from gateway.formats.hl7.layout import CACHE_SIZE, Layout, Layouts, Results
 from gateway.formats.hl7.mapping import IGNORE, Mapping
 from gateway.formats.hl7.message import MAX_FIELD, Order, Segment, component
 from gateway.formats.hl7.parts import Part
@@ -36,7 +35,7 @@ class Orders:
         self._vocabulary = vocabulary = Vocabulary(mapping)
         self._planner = Planner(mapping, vocabulary)
         self._values = Values(mapping.points)
-        self._study = lru_cache(maxsize=KEPT)(vocabulary.study)
+        self._study = lru_cache(maxsize=CACHE_SIZE)(vocabulary.study)
         self.layouts = Layouts(mapping, vocabulary)
         self._plans: dict[tuple[Layout, tuple[object, ...]], list[Plan]] = {}
 
@@ -58,9 +57,9 @@ class Orders:
             plans = self._plans.get(inputs)
             if plans is None:
                 plans = self._planner.plans(order, study, results, days)
-                if len(self._plans) >= KEPT:
+                if len(self._plans) >= CACHE_SIZE:
                     self._plans = {}
-                if results.kept:
+                if results.cacheable:
                     self._plans[inputs] = plans
             for index in layout.unknown:
                 if _A_LIST.match(values[index]) and plans[0].status is not Status.WITHDRAWN:
@@ -151,8 +150,6 @@ def _exam(obr: Segment, part: Part, findings: Findings) -> Exam:
 def order_key(order: Order, application: str) -> str:
     """The sender's name for the order: the filler's number, or else the placer's, or else its time."""
     for segment, field in (order.obr, 3), (order.orc, 3), (order.obr, 2), (order.orc, 2):
-        if segment:
-            number, namespace = segment.pair(field)
-            if number:
-                return f"{namespace or application}|{number}"
+        if segment and (number := segment.text(field)):
+            return f"{segment.text(field, 2) or application}|{number}"
     return f"{application}|{order.obr.text(4)}@{order.obr.text(7)}"

@@ -1,8 +1,6 @@
 """Dividing an order's OBXs into exams, by eye and by day. An eye is never guessed."""
 
-from collections.abc import Callable, Sequence
 from datetime import date
-from operator import itemgetter
 
 from msgspec import Struct
 
@@ -19,7 +17,6 @@ class Series(Struct):
     layer: Layer
     scale: float
     rows: list[Row]
-    pick: Callable[[Sequence[str]], Sequence[str]]  # their values, from those of every OBX
     places: tuple[TestedPlace, ...]  # as sent
 
 
@@ -37,7 +34,10 @@ class Part:
         for row in points:
             if row.place or row.number is not None:
                 series.setdefault((row.meaning.name, row.meaning.scale, not row.place), []).append(row)
-        self.series = [_series(alike) for alike in series.values()]
+        self.series = [
+            Series(Layer(name), scale, alike, tuple(row.place for row in alike if row.place))
+            for (name, scale, _), alike in series.items()
+        ]
         self.statuses = frozenset(row.status for row in rows)
         self.gone = {row.index for row in rows if row.status in DELETING}
         # One deleted value is a correction. The eye, or a whole grid, takes the exam with it.
@@ -45,14 +45,6 @@ class Part:
         self.withdrawn = any(row.meaning.name == "eye" and row.status in ("D", "W") for row in rows) or (
             self.all_gone and ("W" in self.statuses or bool(self.lists) or len(points) >= A_GRID)
         )
-
-
-def _series(rows: list[Row]) -> Series:
-    first = rows[0]
-    # A slice, since an itemgetter of one index gives no tuple.
-    indices = [row.index for row in rows] if len(rows) > 1 else [slice(first.index, first.index + 1)]
-    places = tuple(row.place for row in rows if row.place)
-    return Series(Layer(first.meaning.name), first.meaning.scale, rows, itemgetter(*indices), places)
 
 
 def divide(

@@ -1,7 +1,6 @@
 """PID, MRG and PR1: who a message is about, and what it says of them besides exams."""
 
 from datetime import tzinfo
-from functools import lru_cache
 
 from msgspec import Struct
 
@@ -34,7 +33,6 @@ class Patients:
     def __init__(self, rule: PatientRule, settings: Settings, facility: str) -> None:
         self._rule = rule
         self._authorities = Authorities(settings)
-        self._authority = lru_cache(maxsize=64)(self._name_authority)
         self._known = {self._authorities.name(name) for name in settings.authorities}
         self._counts = rule.authority and self._authorities.name(rule.authority)
         # Two sites that name no authority may well issue the same numbers, so each is its own unless told.
@@ -64,10 +62,7 @@ class Patients:
             raise Fault(pid.where(self._rule.field), "several numbers of one authority could be the survivor")
         if self._counts:
             pairs = [(old, new) for old, new in pairs if (old.authority or self._counts) == self._counts]
-            return [
-                (self._patient(old), self._patient(new)) for old, new in pairs if old.number != new.number
-            ]
-        if not pairs:
+        elif not pairs:
             into, old_ones = self.identify(pid), self._candidates(mrg, field)
             named = [_Identifier(old.number, old.authority or into.authority, old.type) for old in old_ones]
             old = self._only(mrg, field, named)
@@ -88,7 +83,7 @@ class Patients:
                 found.append(identifier)
         return found
 
-    def _name_authority(self, raw: str, codec: str) -> str:
+    def _authority(self, raw: str, codec: str) -> str:
         """By its name, or by its universal id where that is the one in the settings or the only one."""
         if "&" not in raw:
             return self._authorities.name(unescape(raw.strip(), codec))
@@ -147,12 +142,12 @@ def person_of(pid: Segment) -> Person:
         raise Fault(pid.where(7), f"{birth_date} is not a possible date of birth")
     family, given = pid.pair(5)
     return Person(
-        family[:200] or None,
-        given[:200] or None,
-        birth_date,
-        estimated,
-        synonyms.sex(pid.text(8)),
-        deceased(pid),
+        family=family[:200] or None,
+        given=given[:200] or None,
+        birth_date=birth_date,
+        birth_date_estimated=estimated,
+        sex=synonyms.sex(pid.text(8)),
+        deceased=deceased(pid),
     )
 
 

@@ -7,8 +7,7 @@ from datetime import date
 from msgspec import Struct
 
 from gateway.formats.hl7.errors import Error, Fault, Misfit, Skipped
-from gateway.formats.hl7.layout import CONFIRMING, CORRECTING, PROVISIONAL
-from gateway.formats.hl7.layouts import Results
+from gateway.formats.hl7.layout import CONFIRMING, CORRECTING, PROVISIONAL, Results
 from gateway.formats.hl7.mapping import Mapping, Study
 from gateway.formats.hl7.message import MAX_FIELD, Order, component
 from gateway.formats.hl7.parts import Part, divide
@@ -65,11 +64,7 @@ class Planner:
         )
 
     def plans(
-        self,
-        order: Order,
-        study: Study | None,
-        results: Results,
-        days: tuple[date | None, ...],
+        self, order: Order, study: Study | None, results: Results, days: tuple[date | None, ...]
     ) -> list[Plan]:
         """`days` has one for each OBX, where they differ."""
         obr, layout = order.obr, results.layout
@@ -89,11 +84,7 @@ class Planner:
         ]
 
     def parts(
-        self,
-        order: Order,
-        study: Study | None,
-        results: Results,
-        days: tuple[date | None, ...],
+        self, order: Order, study: Study | None, results: Results, days: tuple[date | None, ...]
     ) -> list[Part]:
         rows = results.layout.rows
         stated = {

@@ -2,7 +2,6 @@
 
 import re
 from datetime import date, datetime, timezone, tzinfo
-from functools import lru_cache
 
 from gateway.formats.hl7.errors import Fault
 from gateway.formats.hl7.message import Segment
@@ -50,8 +49,3 @@ def stamp(time: datetime | date) -> str:
         return time.isoformat().replace("-", "")
     fraction = f".{time.microsecond // 100:04}" if time.microsecond else ""
     return f"{time:%Y%m%d%H%M%S}{fraction}{time:%z}"
-
-
-@lru_cache(maxsize=1)
-def stamp_of_second(second: int) -> str:
-    return stamp(datetime.fromtimestamp(second).astimezone())

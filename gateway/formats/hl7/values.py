@@ -48,7 +48,6 @@ class Values:
     def __init__(self, rule: PointRule) -> None:
         self._rule = rule
         self._point = lru_cache(maxsize=_VALUES_KEPT)(self._read_point)
-        self._places = lru_cache(maxsize=64)(self._as_tested)
         self._turned = rule.orientation != "as-tested" or rule.y != "up"
 
     def fill(self, findings: Findings, part: Part, values: Sequence[str]) -> None:
@@ -84,10 +83,10 @@ class Values:
         return raw.strip() in self._rule.not_seen or "-" not in raw
 
     def _series(self, findings: Findings, series: Series, values: Sequence[str]) -> None:
-        rows, texts = series.rows, series.pick(values)
+        rows, texts = series.rows, [values[row.index] for row in series.rows]
         try:
             if series.places:
-                places = self._places(series.places, findings.eye) if self._turned else series.places
+                places = self._as_tested(series.places, findings.eye) if self._turned else series.places
             else:
                 places = self._numbered(findings, [row.number or 0 for row in rows])
         except Unreadable as cause:
@@ -126,7 +125,7 @@ class Values:
         """The places as tested, in the order in which this sender lists them."""
         rule, eye = self._rule, findings.eye
         if rule.places or eye is None:
-            return self._places(rule.places, eye)
+            return self._as_tested(rule.places, eye)
         pattern = findings.pattern or next((p for p in Pattern if self._size(p) == count), None)
         if pattern is None:
             raise Unreadable(f"no test pattern has {count} points")
