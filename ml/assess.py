@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from importlib import import_module
+from itertools import repeat
 from typing import Any
 
 from ml.clinical.exams import History
@@ -10,10 +11,11 @@ from ml.models.bundle import ModelBundle
 from ml.models.encode import encode
 from ml.models.estimates import estimate
 from ml.models.predictor import MAX_HORIZON_YEARS
-from ml.results import HORIZONS, Assessment, Model
+from ml.results import HORIZONS, Assessment, Model, Priority
 from ml.selection import select
 from ml.verdict import signs, wording
-from ml.verdict.flags import flags
+from ml.verdict.limits import Limits
+from ml.verdict.priority import judge
 from ml.verdict.rules import Evidence
 
 # Enough to spread the fixed cost of a pass. More gains a CPU nothing, and takes memory.
@@ -23,12 +25,12 @@ _RESULTS = {model: import_module(f"ml.models.{model.field}.result").result for m
 
 
 def _assessment(eye: Evidence, bundle: ModelBundle) -> Assessment:
-    chosen, found, raised = eye.chosen, eye.found, flags(eye)
-    codes = {flag.code for flag in raised}
+    chosen, found, verdict = eye.chosen, eye.found, judge(eye)
+    codes = {flag.code for flag in verdict.flags}
     parts: dict[str, Any] = {}
     absent = {}
     for model, result in _RESULTS.items():
-        if isinstance(own := result(chosen, found, codes), str):
+        if isinstance(own := result(chosen, found, codes, verdict.priority is Priority.STABLE), str):
             absent[model] = own
         else:
             parts |= own
@@ -39,27 +41,33 @@ def _assessment(eye: Evidence, bundle: ModelBundle) -> Assessment:
         bundle=bundle.version,
         last_test=max(exam.day for exam in used or chosen.history.exams),
         fields_used=len(chosen.fields),
+        priority=verdict.priority,
         summary=wording.summary(chosen, found, codes, levels),
         absent=absent,
         next_test_months=wording.next_test_months(chosen, codes, levels),
         drivers=wording.drivers(chosen, found, codes),
         left_out=chosen.left_out,
-        flags=raised,
+        flags=verdict.flags,
         **parts,
     )
 
 
 def _assess_batch(
-    histories: Sequence[History], bundle: ModelBundle, horizons: Sequence[float]
+    histories: Sequence[History], bundle: ModelBundle, horizons: Sequence[float], limits: Limits
 ) -> list[Assessment]:
     selections = [select(history) for history in histories]
     batch = encode(selections)
-    eyes = map(Evidence, selections, estimate(selections, batch, bundle, horizons), signs.read(batch))
+    eyes = map(
+        Evidence, selections, estimate(selections, batch, bundle, horizons), signs.read(batch), repeat(limits)
+    )
     return [_assessment(eye, bundle) for eye in eyes]
 
 
 def assess(
-    histories: Sequence[History], bundle: ModelBundle, horizons: Sequence[float] = HORIZONS
+    histories: Sequence[History],
+    bundle: ModelBundle,
+    horizons: Sequence[float] = HORIZONS,
+    limits: Limits | None = None,
 ) -> list[Assessment]:
     """One assessment for each history, in order. None depends on the others."""
     if not all(0 <= years <= MAX_HORIZON_YEARS for years in horizons):
@@ -69,5 +77,5 @@ def assess(
     return [
         assessment
         for start in range(0, len(histories), size)
-        for assessment in _assess_batch(histories[start : start + size], bundle, horizons)
+        for assessment in _assess_batch(histories[start : start + size], bundle, horizons, limits or Limits())
     ]

@@ -1,6 +1,6 @@
 """Which of an eye's exams the models read, and why each of the others is left out."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from enum import StrEnum
 from statistics import fmean
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ml.clinical.exams import DAYS_PER_YEAR, MEASURES, QUADRANTS, SECTORS, Exam, History, Kind, Strategy
 from ml.clinical.grids import Pattern
 from ml.clinical.series import trend_pattern
-from ml.results import FlagCode, LeftOut
+from ml.results import LeftOut
 
 MAX_FALSE_POSITIVES_PCT = 15  # as the Humphrey's own progression analysis
 MIN_CIRRUS_SIGNAL = 6
@@ -66,10 +66,6 @@ class Selection(NamedTuple):
     @property
     def has_recent_ten_two(self) -> bool:
         return bool(self.ten_twos) and (self.fields[-1].day - self.ten_twos[-1].day).days <= DAYS_PER_YEAR + 1
-
-    def can_reassure(self, codes: Set[FlagCode]) -> bool:
-        """Whether a small risk of worsening may be called low, in an eye with these flags."""
-        return not (self.only_unreliable or any(code.spec.doubt for code in codes))
 
 
 def has_points(exam: Exam) -> bool:

@@ -22,6 +22,11 @@ HORIZONS = (1.0, 2.0, 5.0)
 class Flag(Struct, frozen=True):
     code: FlagCode
     text: str  # what was seen, and what to do
+    priority: Priority | None = None  # what this finding calls for; None only qualifies the result
+
+    @property
+    def opens_task(self) -> bool:
+        return self.priority is not None and self.priority.opens_task
 
 
 class Interval(Struct, frozen=True):
@@ -65,6 +70,25 @@ class Milestone(Struct, frozen=True):
     md: float
     years: float
     probability: float
+    passed: bool = False  # it is there already, and the probability is 1
+
+
+class Measured(Struct, frozen=True):
+    """What a clinician reads off the printouts, with no model between."""
+
+    md: float  # the newest on the trend's scale. An unreliable one counts only if it is worse
+    date: date
+    md_slope: Interval | None  # plain regression of the trend's fields; None under three
+    note: str = ""  # why the models' figures differ from these, where they do
+
+
+class TenTwoTrend(Struct, frozen=True):
+    """The measured 10-2s' own verdict, from three tests on."""
+
+    tests: int
+    measured: Measured
+    md_rate: Interval
+    progression: Risk
 
 
 class LeftOut(Struct, frozen=True):
@@ -81,13 +105,20 @@ class Assessment(Struct, frozen=True, kw_only=True):
     last_field: date | None = None  # the newest field in the trend; forecasts count from it
     pattern: Pattern | None = None  # the scale of MD: 24-2 (also for 24-2C and 30-2), 10-2 or G1
     device_md: bool = False  # the trend follows the device's own MD, not one computed from points
-    summary: str  # the conclusion in a sentence, with its uncertainty
+    priority: Priority | None = None  # None only in a result that release 0.2.0 stored
+    summary: str  # the conclusion in a sentence: a headline, a colon, then the figures
+    measured: Measured | None = None
     md: Interval | None = None  # true MD at the last test, dB
-    md_rate: Interval | None = None  # true rate, dB a year
+    # The one true rate that every output leads with, in dB a year: the recent rate once loss has sped up.
+    md_rate: Interval | None = None
+    overall_md_rate: Interval | None = None  # over all the fields; set only where loss has sped up
     recent_md_rate: Interval | None = None
     vfi_rate: Interval | None = None  # percentage points a year
     sector_rates: dict[str, Interval] | None = None  # keyed by SECTORS
     point_rates: PointIntervals | None = None
+    worsening_points: list[int] = []  # places of the 24-2's grid whose own loss is sure
+    last_points: date | None = None  # the newest field with points, which the results at points date from
+    ten_two: TenTwoTrend | None = None
     progression: Risk | None = None
     rapid_worsening: Risk | None = None
     forecast: list[Forecast] = []
@@ -120,7 +151,16 @@ class Assessment(Struct, frozen=True, kw_only=True):
 
     @property
     def is_urgent(self) -> bool:
-        return any(flag.code.spec.priority is Priority.URGENT for flag in self.flags)
+        return self.priority is Priority.URGENT
+
+    @property
+    def headline(self) -> str:
+        return self.summary.partition(":")[0]
+
+    @property
+    def shown_rate(self) -> Interval | None:
+        """`md_rate`, unless it rests on one field, when it is only what such eyes usually do."""
+        return self.md_rate if self.fields_used > 1 else None
 
 
 if _missing := {model.field for model in Model} - set(Assessment.__struct_fields__):

@@ -7,18 +7,47 @@ from ml.results.model_table import Model
 
 
 class Priority(StrEnum):
+    """Most pressing first."""
+
     URGENT = "urgent"
     REVIEW = "review"
+    REPEAT = "repeat"
+    WATCH = "watch"
+    STABLE = "stable"
+
+    @property
+    def rank(self) -> int:
+        """Higher is more pressing."""
+        return _RANKS[self]
+
+    @property
+    def opens_task(self) -> bool:
+        return self.rank >= Priority.REPEAT.rank
+
+    @property
+    def action(self) -> str:
+        return _ACTIONS[self]
+
+
+_RANKS = {priority: rank for rank, priority in enumerate(reversed(Priority))}
+_ACTIONS = {
+    Priority.URGENT: "A clinician should see this within days.",
+    Priority.REVIEW: "A clinician should review this eye and decide on its care.",
+    Priority.REPEAT: "Repeat the test soon.",
+    Priority.WATCH: "Keep testing: the evidence can neither confirm a change nor rule one out.",
+    Priority.STABLE: "Continue routine care.",
+}
 
 
 class FlagSpec(NamedTuple):
     label: str
-    priority: Priority | None = None  # with none, it only qualifies the result and opens no Task
+    # An eye has the priority of its most pressing flag. A flag with none only qualifies the result.
+    priority: Priority | None = None
     # The next field is due no later than this. Four months gives six tests in two years, which is what it
     # takes to find a loss of 2 dB a year (Chauhan 2008).
     months: int = 12
     model: Model | None = None  # the model that alone raises it, and that it falls silent with
-    doubt: bool = False  # while it stands, no risk of worsening is called low
+    headline: str = ""  # opens the summary where this flag sets the priority; by default the label does
 
 
 class FlagCode(StrEnum):
@@ -35,30 +64,36 @@ class FlagCode(StrEnum):
 
     # fmt: off
     POSSIBLY_NEUROLOGICAL = "possibly-neurological", FlagSpec(
-        "Possibly neurological", Priority.URGENT, months=1, doubt=True)
+        "Possibly neurological", Priority.URGENT, months=1, headline="Possibly neurological loss")
+    # Pressure and acuity
     RAPID_WORSENING = "rapid-worsening", FlagSpec(
         "Rapid worsening", Priority.REVIEW, months=3, model=Model.RAPID_WORSENING)
     ACCELERATION = "acceleration", FlagSpec(
-        "Accelerating", Priority.REVIEW, months=3, model=Model.PROGRESSION, doubt=True)
+        "Accelerating", Priority.REVIEW, months=3, model=Model.PROGRESSION)
     PROGRESSION = "progression", FlagSpec(
         "Likely progression", Priority.REVIEW, months=4, model=Model.PROGRESSION)
-    SUDDEN_CHANGE = "sudden-change", FlagSpec("Sudden change", Priority.REVIEW, months=2, doubt=True)
-    CENTRAL_LOSS = "central-loss", FlagSpec(
-        "Central loss", Priority.REVIEW, months=6, model=Model.CENTRAL_FIELD)
-    RNFL_THINNING = "rnfl-thinning", FlagSpec("RNFL thinning", Priority.REVIEW, months=4)
+    SUDDEN_CHANGE = "sudden-change", FlagSpec("Sudden change", Priority.REPEAT, months=2)
+    CENTRAL_LOSS = "central-loss", FlagSpec("Central loss", months=6, model=Model.CENTRAL_FIELD)
+    # Structure
+    RNFL_THINNING = "rnfl-thinning", FlagSpec(
+        "RNFL thinning", Priority.REVIEW, months=4, headline="The RNFL is thinning")
+    # Caveats
     POSSIBLY_CATARACT = "possibly-cataract", FlagSpec("Possibly cataract")
-    AT_FLOOR = "at-floor", FlagSpec("At the floor", months=6, doubt=True)
+    AT_FLOOR = "at-floor", FlagSpec(
+        "At the floor", Priority.WATCH, months=6, headline="Too advanced to rule out worsening")
     SPANS_SURGERY = "spans-surgery", FlagSpec("Spans surgery")
     BLIND_SPOT_SIDE = "blind-spot-side", FlagSpec("Possibly the other eye", Priority.REVIEW)
-    INCOMPLETE = "incomplete", FlagSpec("Exam missing")
+    INCOMPLETE = "incomplete", FlagSpec("Exam missing", Priority.WATCH, headline="An exam is missing")
     BIRTH_DATE_CONFLICT = "birth-date-conflict", FlagSpec("Birth date conflict")
     UNRELIABLE_TEST = "unreliable-test", FlagSpec("Unreliable test", months=4)
     TEST_LEFT_OUT = "test-left-out", FlagSpec("Test left out")
     STRATEGY_CHANGE = "strategy-change", FlagSpec("Strategy change")
     UNUSUAL_INPUT = "unusual-input", FlagSpec("Unusual input")
-    TOO_FEW_TESTS = "too-few-tests", FlagSpec("Too few tests", months=6, doubt=True)
-    LOW_CONFIDENCE = "low-confidence", FlagSpec("Low confidence", months=6, doubt=True)
+    TOO_FEW_TESTS = "too-few-tests", FlagSpec(
+        "Too few tests", Priority.WATCH, months=6, headline="Too early to tell")
+    LOW_CONFIDENCE = "low-confidence", FlagSpec(
+        "Low confidence", Priority.WATCH, months=6, headline="Too uncertain to call stable")
     # fmt: on
 
 
-NEEDS_REVIEW = frozenset(code for code in FlagCode if code.spec.priority)
+NEEDS_REVIEW = frozenset(code for code in FlagCode if code.spec.priority and code.spec.priority.opens_task)

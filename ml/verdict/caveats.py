@@ -127,7 +127,7 @@ def _strategy_change(eye: Evidence) -> str | None:
 
 
 def _oddities(eye: Evidence) -> Iterator[str]:
-    chosen, found, seen = eye
+    chosen, found, seen = eye.chosen, eye.found, eye.seen
     history = chosen.history
     first, last = history.age(history.exams[0].day), history.age(history.exams[-1].day)
     if first is None or last is None:

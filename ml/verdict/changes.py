@@ -94,7 +94,7 @@ def _rnfl_thinning(eye: Evidence) -> str | None:
 
 @rule(FlagCode.POSSIBLY_CATARACT)
 def _cataract(eye: Evidence) -> str | None:
-    chosen, found, seen = eye
+    chosen, found, seen = eye.chosen, eye.found, eye.seen
     history, rate = chosen.history, found.rate.estimate
     # The best points fall as fast as MD, and PSD hardly rises.
     diffuse = found.height_rate if seen.has_points else rate

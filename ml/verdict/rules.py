@@ -1,11 +1,12 @@
-"""Each flag has exactly one rule, which returns the flag's text, or None where it is not raised."""
+"""Each flag has exactly one rule. It returns None, the flag's text, or a `Raised`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ml.models.estimates import Estimates
-from ml.results import FlagCode
+from ml.results import FlagCode, Priority
 from ml.selection import Selection
+from ml.verdict.limits import Limits
 from ml.verdict.signs import Signs
 
 
@@ -15,9 +16,19 @@ class Evidence(NamedTuple):
     chosen: Selection
     found: Estimates
     seen: Signs
+    limits: Limits
 
 
-Rule = Callable[[Evidence], str | None]
+class Raised(NamedTuple):
+    """A finding that calls for more, or less, than its flag's entry in the table."""
+
+    text: str
+    priority: Priority | None
+    headline: str = ""
+    months: int | None = None
+
+
+Rule = Callable[[Evidence], str | Raised | None]
 RULES: dict[FlagCode, Rule] = {}
 
 

@@ -11,7 +11,7 @@ LIKELY_DEFECT = 0.85
 _THIN_GCIPL_UM = 65
 
 
-def result(chosen: Selection, found: Estimates, codes: Set[FlagCode]) -> dict[str, Any] | str:
+def result(chosen: Selection, found: Estimates, codes: Set[FlagCode], stable: bool) -> dict[str, Any] | str:
     if found.central_points is None:
         return "The fields have MD alone, and no point values." if chosen.fields else NO_FIELD
     model, chance, measured = Model.CENTRAL_FIELD, found.central_field, chosen.has_recent_ten_two

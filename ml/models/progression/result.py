@@ -5,18 +5,17 @@ from typing import Any
 
 from ml.clinical.grids import Pattern
 from ml.models.estimates import NO_FIELD, Estimates
-from ml.results import FlagCode, Model, Risk
+from ml.results import FlagCode, Measured, Model, Risk
 from ml.selection import Selection
 
 
-def result(chosen: Selection, found: Estimates, codes: Set[FlagCode]) -> dict[str, Any] | str:
+def result(chosen: Selection, found: Estimates, codes: Set[FlagCode], stable: bool) -> dict[str, Any] | str:
     if not chosen.fields:
         return NO_FIELD
-    level = Model.PROGRESSION.level(
-        found.progression, high=FlagCode.PROGRESSION in codes, reassuring=chosen.can_reassure(codes)
-    )
+    level = Model.PROGRESSION.level(found.progression, high=FlagCode.PROGRESSION in codes, reassuring=stable)
     return {
         "progression": Risk(found.progression, level),
+        "measured": Measured(found.md.estimate, chosen.fields[-1].day, None),
         "last_field": chosen.fields[-1].day,
         "pattern": chosen.scale,
         "device_md": chosen.device_md,

@@ -8,10 +8,10 @@ from ml.results import FlagCode, Model, Risk
 from ml.selection import Selection
 
 
-def result(chosen: Selection, found: Estimates, codes: Set[FlagCode]) -> dict[str, Any] | str:
+def result(chosen: Selection, found: Estimates, codes: Set[FlagCode], stable: bool) -> dict[str, Any] | str:
     if not (chosen.fields or chosen.others):
         return "There is no usable field, scan or clinical value."
     level = Model.RAPID_WORSENING.level(
-        found.rapid_worsening, high=FlagCode.RAPID_WORSENING in codes, reassuring=chosen.can_reassure(codes)
+        found.rapid_worsening, high=FlagCode.RAPID_WORSENING in codes, reassuring=stable
     )
     return {"rapid_worsening": Risk(found.rapid_worsening, level)}
