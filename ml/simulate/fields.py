@@ -141,10 +141,16 @@ def true_central_td(eyes: Eyes, wide_td: Floats) -> Floats:
     return td
 
 
+def retest_sd(sensitivity: Floats) -> Floats:
+    """The usual scatter of a point between tests, in dB."""
+    sd: Floats = np.interp(sensitivity, _NOISE_AT_DB, _NOISE_SD_DB)
+    return sd
+
+
 def measure(rng: Generator, eyes: Eyes, sensitivity: Floats, years: Floats) -> Floats:
     """What tests at `years` read for the true `sensitivity` (eyes, tests, 52 or 68), in whole dB."""
     rows, central = years.shape, sensitivity.shape[-1] == len(CENTRE)
-    usual = np.interp(sensitivity, _NOISE_AT_DB, _NOISE_SD_DB)
+    usual = retest_sd(sensitivity)
     sd = 1.5 * (usual / 1.5) ** eyes.noise_growth[:, None, None] * eyes.point_noise[:, None, None]
     clustered = rng.uniform(0, 1, (len(years), 1, 1)) * (
         0.35 + 0.3 * eyes.visit_noise.clip(max=1.5)[:, None, None]

@@ -10,7 +10,7 @@ from ml.errors import IsopterError
 from ml.models.bundle import ModelBundle
 from ml.training import cases
 from ml.training.cases import Patients
-from ml.training.evaluation import alerts, central, forecast, plots, rapid, simulated
+from ml.training.evaluation import alerts, central, forecast, plots, priorities, rapid, simulated
 from ml.training.evaluation.groups import once_each
 
 
@@ -40,6 +40,8 @@ def evaluate(
         "Errors are mean absolute, in dB. Brackets hold 95% bootstrap intervals over patients.",
         "![ROC, calibration and error plots](plots.png)",
         *(table.markdown() for table in real if table.rows),
+        "## Priorities",
+        priorities.report(patients, bundle, seed, max(round(100 * effort), 5)),
         "## Simulated eyes",
         "These come from the simulator that the models also learn from, so they show the best case.",
         *(table.markdown() for table in made),
