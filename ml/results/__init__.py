@@ -5,6 +5,7 @@ Probabilities run from 0 to 1 and intervals are 90%. Only a part whose inputs ar
 
 from collections.abc import Collection
 from datetime import date, timedelta
+from enum import StrEnum
 
 from msgspec import Struct
 
@@ -91,6 +92,55 @@ class TenTwoTrend(Struct, frozen=True):
     progression: Risk
 
 
+class Thinning(StrEnum):
+    """What the scans say of one region, in words for the page. Most pressing first."""
+
+    CONFIRMED = "thinning"
+    SEEN_ONCE = "thinner on one scan"
+    SUSPECT = "possibly thinning"
+    TOO_FEW_SCANS = "too few scans"
+    NONE = "no thinning beyond ageing"
+
+
+class Agreement(StrEnum):
+    """How a region compares with the part of the field that it serves."""
+
+    BOTH_WORSENING = "both worsening"
+    BOTH_DAMAGED = "both damaged"
+    STRUCTURE_ONLY = "not seen in the field"
+    FIELD_ONLY = "seen in the field alone"
+    NEITHER = "neither is affected"
+
+    @property
+    def agrees(self) -> bool:
+        return self not in (Agreement.STRUCTURE_ONLY, Agreement.FIELD_ONLY)
+
+
+class NormalRange(Struct, frozen=True):
+    """Of healthy eyes, in um. It is a published sample's, not the device's own age-matched database."""
+
+    mean: float
+    low: float  # the 5th percentile
+    high: float  # the 95th
+    source: str
+
+
+class Region(Struct, frozen=True, kw_only=True):
+    """One thickness on one OCT device."""
+
+    measure: str  # a key of MEASURES
+    name: str
+    device: str | None
+    scans: int
+    thickness_um: float  # on the newest usable scan
+    date: date
+    normal: NormalRange | None  # None where no norm is known for the device
+    within_normal: bool | None  # not under `normal.low`
+    rate: Interval | None  # um a year, ageing included; None under three scans or half a year
+    verdict: Thinning
+    field: Agreement | None  # None without a recent field that has points
+
+
 class LeftOut(Struct, frozen=True):
     exam: str  # Exam.id
     day: date
@@ -119,6 +169,7 @@ class Assessment(Struct, frozen=True, kw_only=True):
     worsening_points: list[int] = []  # places of the 24-2's grid whose own loss is sure
     last_points: date | None = None  # the newest field with points, which the results at points date from
     ten_two: TenTwoTrend | None = None
+    structure: list[Region] = []  # the RNFL's mean, quadrants and sectors, then the ganglion cells
     progression: Risk | None = None
     rapid_worsening: Risk | None = None
     forecast: list[Forecast] = []
