@@ -34,7 +34,6 @@ def _assessment(eye: Evidence, bundle: ModelBundle) -> Assessment:
             absent[model] = own
         else:
             parts |= own
-    levels = [parts[m.field].level for m in _RESULTS if m.spec.about_worsening and m not in absent]
     used = [*chosen.fields[-1:], *chosen.ten_twos[-1:], *chosen.others[-1:]]
     return Assessment(
         eye=chosen.history.eye,
@@ -42,10 +41,10 @@ def _assessment(eye: Evidence, bundle: ModelBundle) -> Assessment:
         last_test=max(exam.day for exam in used or chosen.history.exams),
         fields_used=len(chosen.fields),
         priority=verdict.priority,
-        summary=wording.summary(chosen, found, codes, levels),
+        summary=wording.summary(chosen, found, verdict.headline),
         absent=absent,
-        next_test_months=wording.next_test_months(chosen, codes, levels),
-        drivers=wording.drivers(chosen, found, codes),
+        next_test_months=verdict.months if chosen.fields else 0,
+        drivers=wording.drivers(chosen, found),
         left_out=chosen.left_out,
         flags=verdict.flags,
         **parts,

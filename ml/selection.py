@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from enum import StrEnum
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple
 
 from ml.clinical.exams import DAYS_PER_YEAR, MEASURES, QUADRANTS, SECTORS, Exam, History, Kind, Strategy
 from ml.clinical.grids import Pattern
-from ml.clinical.series import trend_pattern
+from ml.clinical.series import Source, series_of, trend_pattern
 from ml.results import LeftOut
 
 MAX_FALSE_POSITIVES_PCT = 15  # as the Humphrey's own progression analysis
@@ -16,6 +16,8 @@ MIN_SPECTRALIS_QUALITY = 15
 ARTEFACT_RNFL_UM = 30  # thinner than a blind eye's, so the segmentation failed
 MIN_POINTS = 10  # fewer say too little to stand for a field
 FIELDS_TO_FOLLOW_10_2 = 3
+RECENT_FIELD_DAYS = 731
+WORSE_DB = 2.0  # about twice the retest scatter of MD
 
 _NOT_FIELD = frozenset(name for name, measure in MEASURES.items() if measure.kind is not Kind.FIELD)
 _RNFL_PARTS = (
@@ -36,7 +38,6 @@ class Reason(StrEnum):
     EMPTY = "it has no MD and too few points"
     FALSE_POSITIVES = f"false positives of {MAX_FALSE_POSITIVES_PCT}% or more"
     OTHER_PERIMETER = "its pattern is on another scale than the fields in the trend"
-    OTHER_MD = "the device's MD and an MD computed from points cannot share a trend"
     WEAK_SIGNAL = "the OCT signal was too weak"
     ARTEFACT = f"an RNFL of {ARTEFACT_RNFL_UM} um or less is a segmentation fault"
     OTHER_SCANNER = "from another OCT device than the newest scan"
@@ -44,6 +45,7 @@ class Reason(StrEnum):
 
 # These leave out an exam's OCT values. If it holds a field too, that may still be used.
 SCAN_REASONS = (Reason.WEAK_SIGNAL, Reason.ARTEFACT, Reason.OTHER_SCANNER)
+OTHER_SCALES = (Reason.SWAP, Reason.STIMULUS_SIZE, Reason.OTHER_PERIMETER)
 
 
 class Selection(NamedTuple):
@@ -58,6 +60,7 @@ class Selection(NamedTuple):
     others: list[Exam]  # exams whose OCT or clinical values count
     left_out: list[LeftOut]
     only_unreliable: bool  # no reliable field remained, so the unreliable ones are used
+    beside: list[Exam]  # the series that the trend does not follow: the 10-2s, or else the wide fields
 
     @property
     def years(self) -> float:
@@ -66,6 +69,14 @@ class Selection(NamedTuple):
     @property
     def has_recent_ten_two(self) -> bool:
         return bool(self.ten_twos) and (self.fields[-1].day - self.ten_twos[-1].day).days <= DAYS_PER_YEAR + 1
+
+    def side_series(self) -> "Selection":
+        """The fields in `beside`, as if the eye had no others."""
+        scale = _SCALE[self.beside[-1].pattern or Pattern.P24_2]
+        fields = [exam for exam in self.beside if _SCALE[exam.pattern or Pattern.P24_2] is scale]
+        return self._replace(
+            fields=fields, scale=scale, device_md=_follows_device(fields), ten_twos=[], scans=[], beside=[]
+        )
 
 
 def has_points(exam: Exam) -> bool:
@@ -107,9 +118,25 @@ def _scan_fault(exam: Exam, rnfl: float | None) -> Reason | None:
     return Reason.ARTEFACT if rnfl is not None and rnfl <= ARTEFACT_RNFL_UM else None
 
 
-def _reliable(exam: Exam) -> bool:
+def is_reliable(exam: Exam) -> bool:
     # False negatives and fixation losses rise with damage, so they only flag.
     return exam.values.get("false_positive_pct", 0) < MAX_FALSE_POSITIVES_PCT
+
+
+def own_md(history: History, exam: Exam) -> float | None:
+    """One field's MD: the device's, or else one computed from its points."""
+    if "md" in exam.values or not (exam.pattern and has_points(exam)):
+        return exam.values.get("md")
+    source = Source.RECOMPUTED if exam.sensitivity else Source.DEVICE_POINTS
+    return float(series_of(history, [exam], trend_pattern(exam.pattern), source).indices.md[0])
+
+
+def _worse_than_before(history: History, exam: Exam, fields: list[Exam]) -> bool:
+    """False positives flatter a field, so one that is worse in spite of them is evidence of loss."""
+    scale = _SCALE[exam.pattern or Pattern.P24_2]
+    alike = [e for e in fields if e.day < exam.day and _SCALE[e.pattern or Pattern.P24_2] is scale]
+    *before, md = (own_md(history, one) or 0.0 for one in [*[e for e in alike if is_reliable(e)][-3:], exam])
+    return bool(before) and md <= min(median(before) - WORSE_DB, before[-1])
 
 
 def _keep(
@@ -132,31 +159,21 @@ def _scale_to_follow(fields: list[Exam]) -> Pattern:
     return Pattern.P10_2
 
 
-def one_kind_of_md(fields: list[Exam], left_out: list[LeftOut]) -> tuple[list[Exam], bool]:
-    """The fields that can share a trend, and whether it follows the device's MD."""
-    with_md = [exam for exam in fields if "md" in exam.values]
-    if not with_md:
-        return fields, False
-    with_points = [exam for exam in fields if has_points(exam)]
-    if len(with_points) == len(fields):
-        # A 30-2's own MD covers a wider field than a 24-2's.
-        one_width = len({exam.pattern is Pattern.P30_2 for exam in fields}) == 1
-        return fields, one_width and len(with_md) == len(fields)
-
-    def merit(series: list[Exam]) -> tuple[bool, int]:
-        """An old archive must not shut out today's tests for good."""
-        return len(series) >= 3 and series[-1].day == fields[-1].day, len(series)
-
-    if merit(with_md) > merit(with_points):
-        return _keep(fields, lambda exam: "md" in exam.values, Reason.OTHER_MD, left_out), True
-    return _keep(fields, has_points, Reason.OTHER_MD, left_out), False
+def _follows_device(fields: list[Exam]) -> bool:
+    """Points give every field an MD on one scale. Where a field has none, the device's MD has to serve."""
+    if not all(map(has_points, fields)):
+        return True
+    # A 30-2's own MD covers a wider field than a 24-2's.
+    one_width = len({exam.pattern is Pattern.P30_2 for exam in fields}) == 1
+    return one_width and all("md" in exam.values for exam in fields)
 
 
 def _since_baseline(history: History, exams: list[Exam], left_out: list[LeftOut]) -> list[Exam]:
     if history.baseline is None or not exams:
         return exams
-    # Until a test follows the baseline, the last one before it is all that is known of the eye.
-    start = min(history.baseline, exams[-1].day)
+    # Until a reliable test follows the baseline, the last one before it is all that is known of the eye.
+    trusted = [exam for exam in exams if is_reliable(exam)] or exams
+    start = min(history.baseline, trusted[-1].day)
     return _keep(exams, lambda exam: exam.day >= start, Reason.BEFORE_BASELINE, left_out)
 
 
@@ -197,18 +214,33 @@ def select(history: History) -> Selection:
 
     scans, others = _scans(history, others, left_out)
     fields = _since_baseline(history, fields, left_out)
-    only_unreliable = bool(fields) and not any(map(_reliable, fields))
+    only_unreliable = bool(fields) and not any(map(is_reliable, fields))
     if not only_unreliable:
-        fields = _keep(fields, _reliable, Reason.FALSE_POSITIVES, left_out)
-
+        usable = fields
+        fields = _keep(
+            usable,
+            lambda exam: is_reliable(exam) or _worse_than_before(history, exam, usable),
+            Reason.FALSE_POSITIVES,
+            left_out,
+        )
     ten_twos = [exam for exam in fields if exam.pattern is Pattern.P10_2]
+    wide = [exam for exam in fields if exam.pattern is not Pattern.P10_2]
     scale = _scale_to_follow(fields) if fields else None
-    if scale is not Pattern.P10_2:
-        fields = [exam for exam in fields if exam.pattern is not Pattern.P10_2]
     fields = _keep(
-        fields, lambda exam: _SCALE[exam.pattern or Pattern.P24_2] is scale, Reason.OTHER_PERIMETER, left_out
+        wide, lambda exam: _SCALE[exam.pattern or Pattern.P24_2] is scale, Reason.OTHER_PERIMETER, left_out
     )
-    fields, device_md = one_kind_of_md(fields, left_out)
+    fields, beside = (ten_twos, wide) if scale is Pattern.P10_2 else (fields, ten_twos)
     if left_out:
         left_out = sorted(dict.fromkeys(left_out), key=lambda test: test.day)
-    return Selection(history, fields, scale, device_md, ten_twos, scans, others, left_out, only_unreliable)
+    return Selection(
+        history=history,
+        fields=fields,
+        scale=scale,
+        device_md=_follows_device(fields),
+        ten_twos=ten_twos,
+        scans=scans,
+        others=others,
+        left_out=left_out,
+        only_unreliable=only_unreliable,
+        beside=beside,
+    )

@@ -8,9 +8,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from math import nan
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ml.clinical.exams import DAYS_PER_YEAR, Exam
 from ml.clinical.grids import Pattern
@@ -50,6 +51,14 @@ class Fields(NamedTuple):
     measured: Floats  # (fields, 52) 1 or 0
 
 
+class Centres(NamedTuple):
+    """Those of the tests that have points, where the trend follows 10-2s."""
+
+    eye: Indexes  # (fields,)
+    years: Floats
+    td: Floats  # (fields, 68), NaN where not measured
+
+
 class Scans(NamedTuple):
     eye: Indexes  # (scans,)
     years: Floats
@@ -69,6 +78,27 @@ class Batch(NamedTuple):
     tests: Tests
     fields: Fields
     scans: Scans
+    centres: Centres
+
+    def before_newest(self) -> "Batch":
+        """As each eye stood at its previous test. An eye with one test is left with none."""
+        tests, eyes = self.tests, len(self.eyes.age)
+        earlier = np.append(np.diff(tests.eye) == 0, False)[: len(tests.eye)]
+        then = np.zeros(eyes)
+        then[tests.eye[earlier]] = tests.years[earlier]  # the last assignment to each eye stands
+        newest = np.append(np.diff(self.fields.eye) != 0, True)[: len(self.fields.eye)]
+        pointed = ~(newest & (self.fields.years == 0))
+
+        def moved(table: Tests | Fields | Scans, rows: NDArray[np.bool_] | slice) -> Any:
+            table = table._replace(years=table.years - then[table.eye])
+            return type(table)._make(column[rows] for column in table)
+
+        return self._replace(
+            eyes=self.eyes._replace(age=self.eyes.age + then),
+            tests=moved(tests, earlier),
+            fields=moved(self.fields, pointed),
+            scans=moved(self.scans, slice(None)),
+        )
 
 
 def rnfl_floor_um(device: str | None) -> float:
@@ -109,7 +139,7 @@ def _fill_from_own_tests(td: Floats, eye: Indexes) -> Floats:
     return np.where(gaps, usual + shift[:, None], td)
 
 
-def _fill_from_neighbours(td: Floats) -> Floats:
+def fill_from_neighbours(td: Floats) -> Floats:
     measured = ~np.isnan(td)
     if measured.all():
         return td
@@ -166,9 +196,18 @@ def _context(exams: list[Exam]) -> list[float]:
 
 
 def _device_index(fields: list[Exam], name: str) -> list[float]:
-    """The device's own values, if every field has one: a series never switches source."""
-    values = [exam.values.get(name) for exam in fields]
-    return [nan] * len(fields) if None in values else values  # type: ignore[return-value]
+    """The device's own values. Only MD may mix them with computed ones."""
+    values = [exam.values.get(name, nan) for exam in fields]
+    return values if name == "md" or nan not in values else [nan] * len(fields)
+
+
+def _one_md(given: Floats, computed: Floats, eye: Indexes) -> Floats:
+    """A field without the device's MD takes its computed one, moved by the gap in fields that have both."""
+    both = ~np.isnan(given + computed)
+    if not both.any():
+        return np.where(np.isnan(given), computed, given)
+    gap = _sum_by_eye(np.where(both, given - computed, 0), eye) / _sum_by_eye(both * 1.0, eye).clip(1)
+    return np.where(np.isnan(given), computed + gap, given)
 
 
 def encode(selections: Sequence[Selection]) -> Batch:
@@ -200,9 +239,11 @@ def encode(selections: Sequence[Selection]) -> Batch:
     computed = np.full((len(exams), 3), nan)
     computed[with_points] = points.indices
     given = np.array(device).T
-    md, psd, vfi = np.where(np.isnan(given), computed[trend], given).T
+    md = _one_md(given[:, 0], computed[trend, 0], owner[trend])
+    psd, vfi = np.where(np.isnan(given), computed[trend], given)[:, 1:].T
     ten_two = np.array([chosen.scale is Pattern.P10_2 for chosen in selections], bool)
     wide = trend[with_points] & ~ten_two[owners] & (points.measured > 0).any(axis=1)
+    narrow = trend[with_points] & ten_two[owners]
     scan_eye, scan_days, above_floor = np.array(scans, float).reshape(-1, 3).T
     return Batch(
         Eyes(
@@ -212,6 +253,7 @@ def encode(selections: Sequence[Selection]) -> Batch:
             *_central(points.central, owners, when, len(selections)),
         ),
         Tests(owner[trend], years[trend], np.nan_to_num(md), psd, vfi),
-        Fields(owners[wide], when[wide], _fill_from_neighbours(points.wide[wide]), points.measured[wide]),
+        Fields(owners[wide], when[wide], fill_from_neighbours(points.wide[wide]), points.measured[wide]),
         Scans(scan_eye.astype(np.intp), scan_days / DAYS_PER_YEAR, above_floor),
+        Centres(owners[narrow], when[narrow], points.central[narrow]),
     )

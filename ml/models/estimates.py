@@ -1,29 +1,44 @@
 """What the models say of each eye, as rounded Python values."""
 
 from collections.abc import Iterable, Sequence
-from itertools import repeat, starmap
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import stdtrit
 
 from ml.clinical.exams import SECTORS
 from ml.clinical.grids import BLIND_SPOT, Pattern
+from ml.clinical.regression import FEWEST_TESTS, fit_lines
 from ml.clinical.surface import Floats
+from ml.models import focal
 from ml.models.bundle import ModelBundle
+from ml.models.confirmation import Confirmation, confirm
 from ml.models.encode import Batch, encode
-from ml.models.predictor import MAX_SENSITIVITY_DB, MILESTONE_YEARS, MILESTONES_DB
+from ml.models.places import SEEING
+from ml.models.predictor import MAX_SENSITIVITY_DB, Predictions
+from ml.models.reconcile import LEAST_CHANCE, MILESTONE_YEARS, MILESTONES_DB, OWN_HORIZONS, reconcile
+from ml.models.windows import Windows
 from ml.results import Forecast, Interval, Milestone, Model, PointIntervals
-from ml.selection import FIELDS_TO_FOLLOW_10_2, Selection, one_kind_of_md
+from ml.selection import Selection
 
 NO_FIELD = "There is no usable visual field."
-_LEAST_CHANCE = 0.001
 # Most of an assessment is sensitivities. Sharing these few floats is much faster than making each anew.
 _TENTHS = (np.arange(MAX_SENSITIVITY_DB * 10 + 1) / 10).astype(object)
 
 
+class Cluster(NamedTuple):
+    """New focal loss."""
+
+    confirmed: bool
+    x: float
+    y: float
+    depth: float
+
+
 class Estimates(NamedTuple):
-    """The parts that need point values are None without them. `Predictions` explains the rest."""
+    """`Predictions` and `Confirmation` explain the parts. Those that need points are None without them."""
 
     progression: float
     rapid_worsening: float
@@ -31,39 +46,60 @@ class Estimates(NamedTuple):
     md: Interval
     rate: Interval
     recent_rate: Interval
+    overall_rate: Interval
+    accelerating: bool
+    unconfirmed_chance: float  # of progression, from the network alone
+    newest: float
+    previous: float
+    plain_slope: Interval | None
+    confirmed: bool
+    trend: bool
+    fall: float
+    step: float
+    sudden: float
+    calm: bool
+    cluster: Cluster | None
+    worsening_points: list[int]
     vfi_rate: Interval
     sector_rates: dict[str, Interval] | None
     point_rates: PointIntervals | None
     forecast: list[Forecast]
     milestones: list[Milestone]
     drivers: list[float]
-    acceleration: float
     central_points: PointIntervals | None
     central_validated: bool
     central_depth: float
-    sudden_change: float
     noise: float
     height_rate: float
     psd_rate: float
     rnfl_rate: float
     rnfl_error: float
     above_rnfl_floor: float
-    ten_two_rate: Interval | None  # of the measured 10-2s, where the trend follows wider fields
-
-    @property
-    def centre_worsening(self) -> bool:
-        return self.ten_two_rate is not None and self.ten_two_rate.high <= -0.15
+    beside: "Estimates | None"  # of `Selection.side_series`, where that has two fields or more
 
 
 def estimate(
     selections: list[Selection], batch: Batch, bundle: ModelBundle, horizons: Sequence[float]
 ) -> list[Estimates]:
     """Whole columns are rounded at once, which is many times faster than an eye at a time."""
-    found = bundle.predictor.predict(batch, horizons)
-    pointed = np.isin(np.arange(len(selections)), batch.fields.eye)
-    points = _on_grid(_sensitivities(found.point_forecast)).tolist()
+    found, earlier = (
+        bundle.predictor.predict(batch, [*horizons, *OWN_HORIZONS]),
+        bundle.predictor.earlier(batch),
+    )
+    seen, fields = confirm(batch, earlier, found.progression), Windows(batch.fields.eye, len(selections))
+    story = reconcile(found, earlier, seen, fields.one(batch.fields.td, 0), horizons)
+    arrays = found._asdict() | seen._asdict() | story._asdict()
+    arrays |= {
+        "overall_rate": found.rate,
+        "unconfirmed_chance": found.progression,
+        "confirmed": seen.confirmed,
+    }
+    pointed = fields.tests > 0
+    points = _on_grid(_sensitivities(story.point_forecast)).tolist()
     columns: dict[str, Iterable[Any]] = {
-        "acceleration": _rounded(found.acceleration.clip(_LEAST_CHANCE, 0.995), 4),
+        "plain_slope": _plain_slopes(seen),
+        "cluster": _clusters(seen.cluster),
+        "worsening_points": _worsening_points(batch, fields, found, seen),
         "sector_rates": [
             dict(zip(SECTORS, starmap(Interval, rates), strict=True)) if has else None
             for rates, has in zip(_rounded(found.sector_rates, 2), pointed, strict=True)
@@ -74,25 +110,29 @@ def estimate(
                 Forecast(years, Interval(*md), PointIntervals(*field) if has else None)
                 for years, md, field in zip(horizons, mds, fields, strict=True)
             ]
-            for mds, fields, has in zip(_rounded(found.md_forecast, 2), points, pointed, strict=True)
+            for mds, fields, has in zip(_rounded(story.md_forecast, 2), points, pointed, strict=True)
         ],
         "milestones": [
-            list(map(Milestone, MILESTONES_DB, repeat(MILESTONE_YEARS), chances))
-            for chances in _rounded(found.milestones.clip(_LEAST_CHANCE, 0.99), 3)
+            [
+                Milestone(md, MILESTONE_YEARS, p, passed=p == 1)
+                for md, p in zip(MILESTONES_DB, row, strict=True)
+            ]
+            for row in _rounded(story.milestones, 3)
         ],
         "drivers": _rounded(found.drivers, 3),
         "central_points": _points(
             _sensitivities(found.central_points), pointed | ~np.isnan(batch.eyes.central_years)
         ),
         "central_validated": [bundle.manifest.provenance.central_validated] * len(selections),
-        "ten_two_rate": map(_ten_two_rates(selections, bundle).get, range(len(selections))),
+        "beside": map(_beside(selections, bundle).get, range(len(selections))),
     }
     for model in Model:
-        chance = getattr(found, model.field).clip(_LEAST_CHANCE, model.spec.most_certain)
-        columns[model.field] = _rounded(chance, 4)
+        arrays[model.field] = arrays[model.field].clip(LEAST_CHANCE, model.spec.most_certain)
     for name in set(Estimates._fields) - columns.keys():
-        values = getattr(found, name)
-        columns[name] = _rounded(values, 4) if values.ndim == 1 else starmap(Interval, _rounded(values, 2))
+        if (values := arrays[name]).ndim > 1:
+            columns[name] = starmap(Interval, _rounded(values, 2))
+        else:
+            columns[name] = values.tolist() if values.dtype == bool else _rounded(values, 4)
     return list(map(Estimates._make, zip(*(columns[name] for name in Estimates._fields), strict=True)))
 
 
@@ -115,14 +155,41 @@ def _points(values: NDArray[np.object_], present: NDArray[np.bool_]) -> list[Poi
     return [PointIntervals(*row) if has else None for row, has in zip(values.tolist(), present, strict=True)]
 
 
-def _ten_two_rates(selections: list[Selection], bundle: ModelBundle) -> dict[int, Interval]:
-    """The rate of the measured 10-2s, for the eyes whose main trend follows wider fields."""
-    series = {}
-    for eye, chosen in enumerate(selections):
-        if chosen.scale is not Pattern.P10_2 and len(chosen.ten_twos) >= FIELDS_TO_FOLLOW_10_2:
-            fields, device_md = one_kind_of_md(chosen.ten_twos, [])
-            series[eye] = chosen._replace(fields=fields, device_md=device_md, scale=Pattern.P10_2, scans=[])
-    if not series:
-        return {}
-    rates = _rounded(bundle.predictor.rates(encode(list(series.values()))), 2)
-    return {eye: Interval(*rate) for eye, rate in zip(series, rates, strict=True)}
+def _plain_slopes(seen: Confirmation) -> list[Interval | None]:
+    line = seen.line
+    margin = stdtrit((seen.tests - 2).clip(1), 0.95) * line.scatter / line.spread
+    slopes = _rounded(line.slope[:, None] + margin[:, None] * [0, -1, 1], 2)
+    known = (seen.tests >= FEWEST_TESTS) & ~np.isnan(margin)
+    return [Interval(*slope) if has else None for slope, has in zip(slopes, known, strict=True)]
+
+
+def _clusters(found: focal.Focal) -> list[Cluster | None]:
+    clusters: list[Cluster | None] = [None] * len(found.once)
+    confirmed = found.twice >= focal.CONFIRMED
+    for eye in np.flatnonzero(confirmed | (found.once >= focal.ONCE)):
+        x, y = found.place[eye].tolist()
+        clusters[eye] = Cluster(bool(confirmed[eye]), x, y, float(found.depth[eye]))
+    return clusters
+
+
+def _worsening_points(
+    batch: Batch, fields: Windows, found: Predictions, seen: Confirmation
+) -> list[list[int]]:
+    """The network lends each point the eye's rate, so a point must also show the loss in its own tests."""
+    sure: list[list[int]] = [[] for _ in seen.tests]
+    ends, table = fields.tests.cumsum(), batch.fields
+    for eye in np.flatnonzero(seen.confirmed & (fields.tests >= FEWEST_TESTS)):
+        rows = slice(ends[eye] - fields.tests[eye], ends[eye])
+        td = np.where(table.measured[rows] > 0, table.td[rows], np.nan)
+        lines = fit_lines(table.years[rows], td)
+        own = (
+            (lines.p <= 0.05) & (lines.slope <= -0.5) & (td[-2:].max(axis=0) <= table.td[rows][:2].max(0) - 2)
+        )
+        sure[eye] = SEEING[own & (found.point_rates[eye, :, 2] < 0)].tolist()
+    return sure
+
+
+def _beside(selections: list[Selection], bundle: ModelBundle) -> dict[int, Estimates]:
+    series = {eye: chosen.side_series() for eye, chosen in enumerate(selections) if len(chosen.beside) > 1}
+    sides = list(series.values())
+    return dict(zip(series, estimate(sides, encode(sides), bundle, ()), strict=True)) if sides else {}

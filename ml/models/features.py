@@ -19,7 +19,6 @@ EYE_FEATURES = sum(GROUPS.values())
 _TRIAL_RATES = (0.0, 0.25, -0.15, -0.35, -0.8)
 _TRIAL_NOISES = (0.3, 0.7)
 CHANGE_FEATURES = 4 + 2 * len(_TRIAL_RATES) * len(_TRIAL_NOISES)
-SUDDEN_DB = 3.0
 
 
 class Observed(NamedTuple):
@@ -96,12 +95,3 @@ def change_features(seen: Observed, posterior: Posterior, points: Points) -> Ten
     columns += [2 * posterior.recent[:, 0], posterior.sd.log() + 1]
     fits = _robust_fits(seen.tests, seen.indices[:, :1]), _robust_fits(points.series, points.shared)
     return torch.cat([torch.stack(columns, 1), *fits], 1).asinh()
-
-
-def sudden_change(seen: Observed, posterior: Posterior) -> Tensor:
-    """The last MD less the mean of the two before it, or 0 if noise and the trend explain that."""
-    series, md = seen.tests, seen.indices[:, :1]
-    jump = series.back(md, 0) - (series.back(md, 1) + series.back(md, 2)) / 2
-    years = -(series.back(series.years, 1) + series.back(series.years, 2))[:, 0] / 2
-    allowed = (2 * posterior.noise).clamp(min=SUDDEN_DB) + (-posterior.rate[:, 0]).clamp(min=0.5) * years
-    return jump[:, 0] * (jump[:, 0].abs() >= allowed)

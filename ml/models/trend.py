@@ -41,6 +41,7 @@ class Evidence(NamedTuple):
 
 class Posterior(NamedTuple):
     rate: Tensor  # (eyes, 3) QUANTILES
+    below: Tensor  # (eyes, edges) the chance that the rate is under each of Trend.edges, before widening
     mean: Tensor
     sd: Tensor
     rapid: Tensor  # log odds of a true rate under RAPID_DB_PER_YEAR, from the fields alone
@@ -199,6 +200,7 @@ class Trend(Widened):
         sides = ((rate - rate[:, :1]) ** 2 + doubt[:, None]).sqrt() * sent([0, -1, 1], rate)
         return Posterior(
             rate=rate,
+            below=nn.functional.pad(masses[-1].cumsum(1), (1, 0)),
             mean=mean,
             sd=variance.sqrt(),
             rapid=rapid,

@@ -72,8 +72,15 @@ class FlagCode(StrEnum):
         "Accelerating", Priority.REVIEW, months=3, model=Model.PROGRESSION)
     PROGRESSION = "progression", FlagSpec(
         "Likely progression", Priority.REVIEW, months=4, model=Model.PROGRESSION)
-    SUDDEN_CHANGE = "sudden-change", FlagSpec("Sudden change", Priority.REPEAT, months=2)
-    CENTRAL_LOSS = "central-loss", FlagSpec("Central loss", months=6, model=Model.CENTRAL_FIELD)
+    TEN_TWO_WORSENING = "ten-two-worsening", FlagSpec(
+        "10-2s worsening", Priority.REVIEW, months=4, headline="The measured 10-2s are worsening")
+    ARTEFACT = "artefact", FlagSpec("Likely artefact", Priority.REPEAT, months=2)
+    FOCAL_LOSS = "focal-loss", FlagSpec("New focal loss", Priority.REVIEW, months=3)
+    WORSE_LEFT_OUT = "worse-left-out", FlagSpec(
+        "Worse outside the trend", Priority.REPEAT, months=2, headline="Worse in a field outside the trend")
+    SUDDEN_CHANGE = "sudden-change", FlagSpec(
+        "Sudden change", Priority.REPEAT, months=2, headline="A sudden change that needs confirming")
+    CENTRAL_LOSS = "central-loss", FlagSpec("Central loss", model=Model.CENTRAL_FIELD)
     # Structure
     RNFL_THINNING = "rnfl-thinning", FlagSpec(
         "RNFL thinning", Priority.REVIEW, months=4, headline="The RNFL is thinning")
@@ -84,15 +91,19 @@ class FlagCode(StrEnum):
     SPANS_SURGERY = "spans-surgery", FlagSpec("Spans surgery")
     BLIND_SPOT_SIDE = "blind-spot-side", FlagSpec("Possibly the other eye", Priority.REVIEW)
     INCOMPLETE = "incomplete", FlagSpec("Exam missing", Priority.WATCH, headline="An exam is missing")
-    BIRTH_DATE_CONFLICT = "birth-date-conflict", FlagSpec("Birth date conflict")
-    UNRELIABLE_TEST = "unreliable-test", FlagSpec("Unreliable test", months=4)
+    BIRTH_DATE_CONFLICT = "birth-date-conflict", FlagSpec("Birth date conflict", Priority.WATCH)
+    UNRELIABLE_TEST = "unreliable-test", FlagSpec("Unreliable test", Priority.REPEAT, months=3)
     TEST_LEFT_OUT = "test-left-out", FlagSpec("Test left out")
     STRATEGY_CHANGE = "strategy-change", FlagSpec("Strategy change")
+    MIXED_MD = "mixed-md", FlagSpec("Two kinds of MD")
     UNUSUAL_INPUT = "unusual-input", FlagSpec("Unusual input")
+    NO_RECENT_FIELD = "no-recent-field", FlagSpec("No recent field", Priority.WATCH)
     TOO_FEW_TESTS = "too-few-tests", FlagSpec(
         "Too few tests", Priority.WATCH, months=6, headline="Too early to tell")
     LOW_CONFIDENCE = "low-confidence", FlagSpec(
         "Low confidence", Priority.WATCH, months=6, headline="Too uncertain to call stable")
+    UNSETTLED = "unsettled", FlagSpec(
+        "Not yet stable", Priority.WATCH, months=6, headline="Too uncertain to call stable")
     # fmt: on
 
 

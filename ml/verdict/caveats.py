@@ -4,14 +4,23 @@ from collections.abc import Iterator
 
 from ml.clinical.grids import Pattern
 from ml.clinical.trends import ESTABLISHED_TESTS, ESTABLISHED_YEARS
-from ml.results import FlagCode
-from ml.selection import MAX_FALSE_POSITIVES_PCT, SCAN_REASONS, Reason
+from ml.models.estimates import Estimates
+from ml.results import FlagCode, Priority
+from ml.selection import (
+    RECENT_FIELD_DAYS,
+    SCAN_REASONS,
+    Reason,
+    Selection,
+    has_points,
+    is_reliable,
+)
 from ml.verdict import signs
-from ml.verdict.rules import Evidence, rule
+from ml.verdict.artefacts import lapses_of
+from ml.verdict.rules import Evidence, Raised, rule
+from ml.verdict.wording import percent
 
 FLOOR_MD_DB = -22.0
 NEAR_RNFL_FLOOR_UM = 2.0
-MAX_FALSE_NEGATIVES_PCT, MAX_FIXATION_LOSSES_PCT = 33, 20
 WIDE_RATE_INTERVAL = 1.2  # dB a year: too wide to tell a stable eye from a rapid one
 _BY_CLINICIAN = (Reason.EXCLUDED, Reason.BEFORE_BASELINE)
 
@@ -19,7 +28,7 @@ _BY_CLINICIAN = (Reason.EXCLUDED, Reason.BEFORE_BASELINE)
 @rule(FlagCode.AT_FLOOR)
 def _at_floor(eye: Evidence) -> str | None:
     chosen = eye.chosen
-    if chosen.fields and eye.found.md.estimate <= FLOOR_MD_DB:
+    if chosen.fields and min(eye.found.newest, eye.found.previous) <= FLOOR_MD_DB:
         instead = "a larger stimulus" if chosen.scale is Pattern.P10_2 else "10-2 fields or a larger stimulus"
         return (
             "The field is near the floor of the test, so a flat trend does not mean stable. "
@@ -71,35 +80,32 @@ def _birth_date_conflict(eye: Evidence) -> str | None:
 
 
 @rule(FlagCode.UNRELIABLE_TEST)
-def _unreliable_test(eye: Evidence) -> str | None:
+def _unreliable_test(eye: Evidence) -> str | Raised | None:
     chosen = eye.chosen
     if not chosen.fields:
         return None
-    if chosen.only_unreliable:
-        return (
-            f"Every field has false positives of {MAX_FALSE_POSITIVES_PCT}% or more, so the results may "
-            "hide loss. Instruct the patient again and repeat the field."
+    last = max(chosen.fields[-1], *chosen.ten_twos[-1:], chosen.fields[-1], key=lambda exam: exam.day)
+    doubtful = [t.day for t in chosen.left_out if t.reason == Reason.FALSE_POSITIVES and t.day > last.day]
+    if doubtful or not is_reliable(last):
+        which = (
+            "Every field has"
+            if chosen.only_unreliable
+            else f"The newest field ({max([last.day, *doubtful])}) had"
         )
-    last = chosen.fields[-1]
-    if newer := [t for t in chosen.left_out if t.reason == Reason.FALSE_POSITIVES and t.day > last.day]:
-        return f"The newest field ({newer[-1].day}) had {Reason.FALSE_POSITIVES}. Repeat it."
-    if lapses := [
-        f"{last.values[name]:.0f}% {words}"
-        for name, words, limit in (
-            ("false_negative_pct", "false negatives", MAX_FALSE_NEGATIVES_PCT),
-            ("fixation_loss_pct", "fixation losses", MAX_FIXATION_LOSSES_PCT),
+        use = "It is worse in spite of that, so it counts. " * (not doubtful and not chosen.only_unreliable)
+        text = (
+            f"{which} {Reason.FALSE_POSITIVES}: a trigger-happy patient may hide loss. "
+            f"{use}Instruct the patient again and repeat the field."
         )
-        if last.values.get(name, 0) > limit
-    ]:
-        return (
-            f"The last field had {' and '.join(lapses)}. It was used, since these rise with damage. "
-            "Repeat it if it disagrees with the other findings."
-        )
+        return Raised(text, Priority.REPEAT, "A trigger-happy field that needs repeating")
+    if lapses := lapses_of(last):
+        text = f"The last field had {lapses}. It was used, since these rise with damage."
+        return Raised(f"{text} Repeat it if it disagrees with the other findings.", None, months=6)
     return None
 
 
 @rule(FlagCode.TEST_LEFT_OUT)
-def _test_left_out(eye: Evidence) -> str | None:
+def _test_left_out(eye: Evidence) -> str | Raised | None:
     chosen = eye.chosen
     if not (tests := [test for test in chosen.left_out if test.reason not in _BY_CLINICIAN]):
         return None
@@ -111,8 +117,24 @@ def _test_left_out(eye: Evidence) -> str | None:
     ]
     named = (newest or tests)[-1]
     count = "One test was left out, on" if len(tests) == 1 else f"{len(tests)} tests were left out, one on"
+    if not newest:
+        return f"{count} {named.day}: {named.reason}. Check the list."
     action = "It is the newest of its kind, so the results may be out of date: repeat it."
-    return f"{count} {named.day}: {named.reason}. {action if newest else 'Check the list.'}"
+    return Raised(
+        f"{count} {named.day}: {named.reason}. {action}", Priority.WATCH, "The newest test was left out"
+    )
+
+
+@rule(FlagCode.MIXED_MD)
+def _mixed_md(eye: Evidence) -> str | None:
+    fields = eye.chosen.fields
+    given = [exam for exam in fields if "md" in exam.values] if eye.chosen.device_md else fields
+    if len(given) == len(fields) or any(map(has_points, given)):
+        return None
+    return (
+        "Some MDs are the device's and some were computed from points. The two can differ by a dB or two "
+        "in the same eye, and no field has both. Check any step where they meet."
+    )
 
 
 @rule(FlagCode.STRATEGY_CHANGE)
@@ -154,22 +176,61 @@ def _unusual_input(eye: Evidence) -> str | None:
     )
 
 
+@rule(FlagCode.NO_RECENT_FIELD)
+def _no_recent_field(eye: Evidence) -> str | None:
+    fields, newest = eye.chosen.fields, eye.chosen.history.exams[-1].day
+    if not fields or (newest - fields[-1].day).days <= RECENT_FIELD_DAYS:
+        return None
+    return f"The last usable field was on {fields[-1].day}, over two years before the newest exam. Order one."
+
+
+def _has_enough(chosen: Selection) -> bool:
+    fields, years = len(chosen.fields), chosen.years
+    # One field fewer pins a slope down as well if the series is half as long again.
+    return (
+        fields >= ESTABLISHED_TESTS - (years >= 1.5 * ESTABLISHED_YEARS) and years >= ESTABLISHED_YEARS - 0.02
+    )
+
+
 @rule(FlagCode.TOO_FEW_TESTS)
-def _too_few_tests(eye: Evidence) -> str | None:
+def _too_few_tests(eye: Evidence) -> Raised | None:
     fields, years = len(eye.chosen.fields), eye.chosen.years
-    if fields >= ESTABLISHED_TESTS and years >= ESTABLISHED_YEARS:
+    if _has_enough(eye.chosen) or eye.found.confirmed:
         return None
     have = f"{fields} over {years:.1f} years" if fields > 1 else ("none", "one")[fields]
-    return (
-        f"Ruling out worsening takes {ESTABLISHED_TESTS} fields over {ESTABLISHED_YEARS:.0f} years, "
-        f"and this eye has {have}. Test more often until there are enough."
+    return Raised(
+        f"Ruling out worsening takes {ESTABLISHED_TESTS} fields over {ESTABLISHED_YEARS:.0f} years, or "
+        f"{ESTABLISHED_TESTS - 1} over {1.5 * ESTABLISHED_YEARS:.0f}, and this eye has {have}. "
+        "Test more often until there are enough.",
+        Priority.WATCH,
+        months=4 if years < ESTABLISHED_YEARS else None,
     )
+
+
+def _is_wide(found: Estimates) -> bool:
+    return found.rate.high - found.rate.low > WIDE_RATE_INTERVAL
 
 
 @rule(FlagCode.LOW_CONFIDENCE)
 def _low_confidence(eye: Evidence) -> str | None:
-    fields, rate = eye.chosen.fields, eye.found.rate
-    if fields and rate.high - rate.low <= WIDE_RATE_INTERVAL:
+    found, rate = eye.found, eye.found.rate
+    if not eye.chosen.fields:
+        return "There is no usable field, so no rate of loss can be given. Order one."
+    if found.confirmed or found.calm or not _is_wide(found):
         return None
-    doubt = f"The rate could be anywhere from {rate.low:+.1f} to {rate.high:+.1f} dB a year"
-    return f"{doubt if fields else 'The risk rests on no field at all'}. Test again before acting on it."
+    return (
+        f"The rate could be from {rate.low:+.1f} to {rate.high:+.1f} dB a year. More fields will narrow it."
+    )
+
+
+@rule(FlagCode.UNSETTLED)
+def _unsettled(eye: Evidence) -> Raised | None:
+    """The fields are enough, but have not earned "stable". Any other case has a flag that says why."""
+    found = eye.found
+    if found.calm or found.confirmed or _is_wide(found) or not _has_enough(eye.chosen):
+        return None
+    return Raised(
+        f"The fields neither confirm worsening nor rule it out: its chance is {percent(found.progression)}.",
+        Priority.WATCH,
+        "Possibly worsening" if found.progression >= 0.5 else "",
+    )

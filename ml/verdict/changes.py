@@ -1,82 +1,191 @@
 """The rules for flags that say that an eye has changed. Each text says what was seen and what to do."""
 
+from itertools import groupby
+from math import hypot
+from statistics import median
+
 from ml.clinical.exams import Operation
+from ml.clinical.grids import Pattern
+from ml.clinical.trends import ESTABLISHED_TESTS
 from ml.models.central_field.result import LIKELY_DEFECT
-from ml.results import FlagCode
-from ml.verdict import signs
-from ml.verdict.rules import Evidence, rule
+from ml.models.confirmation import SUDDEN_DB
+from ml.models.estimates import Cluster, Estimates
+from ml.results import FlagCode, Priority
+from ml.selection import OTHER_SCALES, RECENT_FIELD_DAYS, own_md
+from ml.verdict.rules import Evidence, Raised, rule
 from ml.verdict.wording import percent, rate_text
 
-# By the number of fields. The longer a stable eye's series, the more rarely it reaches an even chance.
-PROGRESSION_FLAG = {0: 1.0, 1: 1.0, 2: 1.0, 3: 0.8, 4: 0.75, 5: 0.7, 6: 0.65, 7: 0.6, 8: 0.55}
-LONG_PROGRESSION_FLAG = 0.52
+# The chance of progression that asks for a repeat, by the number of fields. The longer a stable eye's
+# series, the more rarely it reaches an even chance.
+SUSPECTED = {0: 1.0, 1: 1.0, 2: 1.0, 3: 0.8, 4: 0.75, 5: 0.7, 6: 0.65, 7: 0.6, 8: 0.55}
+SUSPECTED_IN_LONG_SERIES = 0.52
+FIXATION_DEG = 10
+LEFT_OUT_WORSE_DB = 4.0  # other tests and perimeters read a dB or two apart in the same eye
 RAPID_FLAG = 0.2  # over three times the share of all eyes that worsen rapidly
-ACCELERATION_FLAG = 0.35
 DEEP_CENTRAL_DB = -12.0
 RNFL_THINNING_UM = -0.8  # a year; ageing takes 0.2 to 0.5
 
 
-@rule(FlagCode.POSSIBLY_NEUROLOGICAL)
-def _neurological(eye: Evidence) -> str | None:
-    fields = eye.chosen.fields
-    if not (loss := fields and signs.midline_loss(eye.chosen.history, eye.seen, fields[-1])):
-        return None
-    return (
-        f"There is {loss} that respects the vertical midline, which glaucoma does not. "
-        "Unless it is already explained, review urgently and consider neuroimaging."
+def _suspected(found: Estimates, fields: int) -> bool:
+    """A trend that rests on the newest field. A sudden fall or a new scotoma has a flag of its own."""
+    limit = SUSPECTED.get(fields, SUSPECTED_IN_LONG_SERIES)
+    return found.unconfirmed_chance >= limit and found.progression >= 0.5
+
+
+def _fall(found: Estimates) -> str:
+    return f" The newest two fields are both {found.fall:.1f} dB or more below the earlier ones." * (
+        found.fall > 0
     )
+
+
+def _where(cluster: Cluster) -> str:
+    if hypot(cluster.x, cluster.y) < FIXATION_DEG:
+        return f"within {FIXATION_DEG} degrees of fixation, {'above' if cluster.y > 0 else 'below'} it"
+    return f"in the {'upper' if cluster.y > 0 else 'lower'} {'temporal' if cluster.x > 0 else 'nasal'} field"
 
 
 @rule(FlagCode.RAPID_WORSENING)
-def _rapid_worsening(eye: Evidence) -> str | None:
-    if eye.found.rapid_worsening < RAPID_FLAG or not (eye.chosen.fields or eye.chosen.others):
+def _rapid_worsening(eye: Evidence) -> Raised | None:
+    found, fields = eye.found, len(eye.chosen.fields)
+    if found.rapid_worsening < RAPID_FLAG or not (fields or eye.chosen.scans):
         return None
-    return (
-        f"The chance that MD is falling faster than 1 dB a year is {percent(eye.found.rapid_worsening)}. "
-        "Review the treatment, and test again within three months."
-    )
+    seen = f"The chance that MD is falling faster than 1 dB a year is {percent(found.rapid_worsening)}."
+    if found.confirmed:
+        # The flag is raised long before rapid worsening is likely.
+        headline = (
+            "Likely worsening rapidly" if found.rapid_worsening > 0.5 else "Likely worsening, perhaps rapidly"
+        )
+        headline = "Worsening faster than before" if found.accelerating else headline
+        return Raised(
+            f"{seen} Review the treatment, and test again within three months.", Priority.REVIEW, headline
+        )
+    if found.sudden > 0 or found.cluster:
+        return Raised(f"{seen} It rests on the newest field.", Priority.WATCH)
+    priority = Priority.REPEAT if fields > 1 else Priority.WATCH
+    return Raised(f"{seen} Test again within three months.", priority, "At high risk of rapid worsening")
 
 
 @rule(FlagCode.ACCELERATION)
-def _acceleration(eye: Evidence) -> str | None:
-    found = eye.found
-    if found.acceleration < ACCELERATION_FLAG or found.recent_rate.estimate > -0.5:
+def _acceleration(eye: Evidence) -> Raised | None:
+    if not eye.found.accelerating:
         return None
-    return (
-        f"Loss seems to have sped up: lately {rate_text(found.recent_rate)}, against "
-        f"{found.rate.estimate:+.2f} overall. Confirm with a repeat field, and review the treatment."
+    return Raised(
+        f"Loss has sped up: lately {rate_text(eye.found.rate)}, against "
+        f"{eye.found.overall_rate.estimate:+.2f} over all the fields. Review the treatment.",
+        Priority.REVIEW,
+        "Worsening faster than before",
     )
 
 
 @rule(FlagCode.PROGRESSION)
-def _progression(eye: Evidence) -> str | None:
-    chance = eye.found.progression
-    if chance < PROGRESSION_FLAG.get(len(eye.chosen.fields), LONG_PROGRESSION_FLAG):
+def _progression(eye: Evidence) -> Raised | None:
+    found, chance = eye.found, percent(eye.found.progression)
+    if found.confirmed:
+        text = f"Progression is likely ({chance}).{_fall(found)} Review the fields and the target pressure."
+        return Raised(text, Priority.REVIEW, "Likely worsening")
+    if _suspected(found, len(eye.chosen.fields)):
+        text = f"Progression is more likely than not ({chance}), but is not confirmed. Repeat the field."
+        return Raised(text, Priority.REPEAT, "Possibly worsening")
+    return None
+
+
+def _side_series(found: Estimates, fields: int, name: str) -> Raised | None:
+    """The series that the trend does not follow is judged as the trend's own is."""
+    scotoma = found.cluster and f"new loss of {found.cluster.depth:.0f} dB {_where(found.cluster)}"
+    if found.confirmed:
+        return Raised(
+            f"The {name}s are worsening at {rate_text(found.rate)}, to an MD of {found.newest:+.1f} dB."
+            f"{_fall(found)}{f' They show {scotoma}.' if scotoma else ''} Review them and the treatment.",
+            Priority.REVIEW,
+        )
+    if found.sudden > 0 or scotoma or _suspected(found, fields):
+        seen = scotoma or f"an MD of {found.newest:+.1f} dB, after {found.previous:+.1f}"
+        return Raised(
+            f"The newest {name} shows {seen}. Repeat it.", Priority.REPEAT, f"The newest {name} is worse"
+        )
+    slope = found.plain_slope.estimate if found.plain_slope else 0
+    if found.progression >= 0.5 or (slope <= -0.5 and not found.calm) or found.previous - found.newest >= 2:
+        text = f"The {name}s may be worsening ({percent(found.progression)}). Keep testing with them."
+        return Raised(text, Priority.WATCH, f"The {name}s may be worsening", months=6)
+    return None
+
+
+@rule(FlagCode.TEN_TWO_WORSENING)
+def _ten_two_worsening(eye: Evidence) -> Raised | None:
+    if eye.found.beside is None or eye.chosen.scale is Pattern.P10_2:
         return None
-    return (
-        f"Progression is {'likely' if chance >= 0.7 else 'more likely than not'} ({percent(chance)}). "
-        "Review the fields and the target pressure."
+    return _side_series(eye.found.beside, len(eye.chosen.beside), "measured 10-2")
+
+
+@rule(FlagCode.FOCAL_LOSS)
+def _focal_loss(eye: Evidence) -> Raised | None:
+    if not (cluster := eye.found.cluster):
+        return None
+    seen = f"There is new loss of up to {cluster.depth:.0f} dB {_where(cluster)}"
+    if cluster.confirmed:
+        return Raised(f"{seen}, in both of the newest two fields. Review the treatment.", Priority.REVIEW)
+    central = hypot(cluster.x, cluster.y) < FIXATION_DEG
+    return Raised(
+        f"{seen}, seen once. Repeat the field{', with a 10-2' * central}.",
+        Priority.REPEAT,
+        f"New {'loss by fixation' if central else 'focal loss'} that needs confirming",
+        months=2,
+    )
+
+
+@rule(FlagCode.WORSE_LEFT_OUT)
+def _worse_left_out(eye: Evidence) -> Raised | None:
+    """Leaving a field out of the trend must not hide it, nor a change of perimeter hide a fall."""
+    chosen, found, history = eye.chosen, eye.found, eye.chosen.history
+    if found.beside and chosen.scale is Pattern.P10_2:
+        recent = (chosen.fields[-1].day - chosen.beside[-1].day).days <= RECENT_FIELD_DAYS
+        if recent and (raised := _side_series(found.beside, len(chosen.beside), "wide field")):
+            return raised
+    unlike = {(test.exam, test.day) for test in chosen.left_out if test.reason in OTHER_SCALES}
+    if not (unlike and chosen.fields):
+        return None
+    trend = [(exam.day, own_md(history, exam), True) for exam in chosen.fields]
+    apart = [
+        (exam.day, own_md(history, exam), False)
+        for exam in history.exams
+        if (exam.id, exam.day) in unlike and exam.pattern not in (None, Pattern.P10_2)
+        if not any(exam is used for used in chosen.fields)
+    ]
+    tests = sorted((test for test in trend + apart if test[1] is not None), key=lambda test: test[0])
+    runs = [[md or 0.0 for _, md, _ in run] for _, run in groupby(tests, key=lambda test: test[2])]
+    if len(runs) < 2 or (tests[-1][2] and len(runs[-1]) >= ESTABLISHED_TESTS):
+        return None
+    before = median(runs[-2][-3:])
+    falls = [before - md >= LEFT_OUT_WORSE_DB for md in runs[-1][-2:]]
+    if not falls[-1]:
+        return None
+    twice = falls == [True, True]
+    return Raised(
+        f"MD was {before:+.1f} dB, and read {runs[-1][-1]:+.1f} on {tests[-1][0]} in another kind of test. "
+        + ("Two fields show this fall: review them." if twice else "Repeat the eye's usual field."),
+        Priority.REVIEW if twice else Priority.REPEAT,
     )
 
 
 @rule(FlagCode.SUDDEN_CHANGE)
-def _sudden_change(eye: Evidence) -> str | None:
-    if not (jump := eye.found.sudden_change):
+def _sudden_change(eye: Evidence) -> str | Raised | None:
+    found = eye.found
+    check = "Check that the test is of this patient and eye"
+    if found.sudden < 0:
+        return Raised(f"MD is {-found.sudden:.1f} dB above the fields before it. {check}.", None, months=12)
+    # In an eye that is steadily falling, each field is well below the ones before it.
+    if not found.sudden or (found.confirmed and (found.fall or found.previous - found.newest < SUDDEN_DB)):
         return None
     return (
-        f"MD {'fell' if jump < 0 else 'rose'} by {abs(jump):.1f} dB at the last test, more than the "
-        "trend explains. Check that the test is of this patient and eye, look for another cause, and "
-        "repeat it soon."
+        f"MD is {found.sudden:.1f} dB below the fields before it. "
+        f"{check}, look for another cause, and repeat it soon."
     )
 
 
 @rule(FlagCode.CENTRAL_LOSS)
 def _central_loss(eye: Evidence) -> str | None:
-    found = eye.found
-    if found.ten_two_rate and found.centre_worsening:
-        rate = rate_text(found.ten_two_rate)
-        return f"The measured 10-2s are worsening at {rate}. Review them and the treatment."
-    deep = found.central_field >= LIKELY_DEFECT and found.central_depth <= DEEP_CENTRAL_DB
+    """Old damage is not a change, so this sets no priority."""
+    deep = eye.found.central_field >= LIKELY_DEFECT and eye.found.central_depth <= DEEP_CENTRAL_DB
     if deep and eye.seen.has_points and not eye.chosen.has_recent_ten_two:
         return "A deep defect in the central 10 degrees is likely. Order a 10-2."
     return None
@@ -100,7 +209,7 @@ def _cataract(eye: Evidence) -> str | None:
     diffuse = found.height_rate if seen.has_points else rate
     if (
         chosen.fields
-        and found.progression > 0.6
+        and found.confirmed
         and found.md.estimate > -15
         and diffuse <= min(-0.3, 0.85 * rate)
         and found.psd_rate < -0.35 * diffuse

@@ -1,13 +1,12 @@
-"""An assessment in a clinician's words: the conclusion, what drove it, and when to test next."""
-
-from collections.abc import Sequence, Set
+"""An assessment in a clinician's words: the conclusion, and what drove it."""
 
 from ml.clinical.grids import Pattern
 from ml.models.estimates import Estimates
 from ml.models.predictor import DRIVERS
-from ml.results import FlagCode, Interval, Level
+from ml.results import Interval
 from ml.selection import Selection
 
+USUAL_RAPID_RISK = 0.06  # the share of UWHVF eyes that worsen rapidly
 NOTABLE_PUSH = 0.25  # on the log odds
 
 
@@ -20,61 +19,23 @@ def rate_text(rate: Interval) -> str:
     return f"{rate.estimate:+.2f} dB a year (90% interval {rate.low:+.2f} to {rate.high:+.2f})"
 
 
-def next_test_months(chosen: Selection, codes: Set[FlagCode], levels: Sequence[Level]) -> int:
-    if not chosen.fields:
-        return 0  # a field is due now
-    months = min([code.spec.months for code in codes], default=12)
-    if chosen.years < 2:
-        return min(months, 4)
-    return months if all(level is Level.LOW for level in levels) else min(months, 6)
-
-
-def _verdict(found: Estimates, codes: Set[FlagCode], levels: Sequence[Level]) -> str:
-    if FlagCode.POSSIBLY_NEUROLOGICAL in codes:
-        return "Possibly neurological loss"
-    if FlagCode.ACCELERATION in codes:
-        return "Worsening faster than before"
-    if FlagCode.PROGRESSION in codes:
-        if FlagCode.RAPID_WORSENING not in codes:
-            return "Likely worsening"
-        # The flag is raised long before rapid worsening is likely.
-        return (
-            "Likely worsening rapidly" if found.rapid_worsening > 0.5 else "Likely worsening, perhaps rapidly"
-        )
-    if FlagCode.RAPID_WORSENING in codes:
-        return "At high risk of rapid worsening"
-    if FlagCode.SUDDEN_CHANGE in codes:
-        return "A sudden change that needs confirming"
-    if found.centre_worsening:
-        return "The measured 10-2s are worsening"
-    if FlagCode.RNFL_THINNING in codes:
-        return "The RNFL is thinning"
-    if FlagCode.AT_FLOOR in codes:
-        return "Too advanced to rule out worsening"
-    if Level.MODERATE in levels:
-        return "Possibly worsening" if FlagCode.TOO_FEW_TESTS not in codes else "At some risk of worsening"
-    if Level.INDETERMINATE in levels:
-        return "Too early to tell" if FlagCode.TOO_FEW_TESTS in codes else "Too uncertain to call stable"
-    return "No sign of worsening"
-
-
-def summary(chosen: Selection, found: Estimates, codes: Set[FlagCode], levels: Sequence[Level]) -> str:
+def summary(chosen: Selection, found: Estimates, headline: str) -> str:
+    """What was measured comes first, and then what the models make of it."""
     fields, rapid = chosen.fields, f"the chance of rapid worsening is {percent(found.rapid_worsening)}"
     if not fields:
         if not chosen.others:
-            return "No test of this eye could be used, so nothing can be said of it."
-        thinning = "The RNFL is thinning, and no" if FlagCode.RNFL_THINNING in codes else "No"
-        return f"{thinning} field can be used yet; from age, OCT and clinical values alone, {rapid}."
+            return f"{headline}: no test of this eye could be used in a trend."
+        risk = f"; from age and OCT alone, {rapid}" if chosen.scans else ""
+        return f"{headline}: no field can be used yet{risk}."
     name = "MD" if chosen.scale is Pattern.P24_2 else f"{chosen.scale} MD"
-    verdict = _verdict(found, codes, levels)
+    measured = f"{name} measures {found.newest:+z.1f} dB"
     if len(fields) == 1:
-        return f"{verdict}: one field, with {name} {found.md.estimate:+.1f} dB, shows no trend; {rapid}."
-    steeper = FlagCode.ACCELERATION in codes or found.recent_rate.estimate <= found.rate.estimate - 0.5
-    lately = f", and lately by {found.recent_rate.estimate:+.2f}" if steeper else ""
-    return (
-        f"{verdict}: {name} is changing by {rate_text(found.rate)} over {len(fields)} fields "
-        f"in {chosen.years:.1f} years{lately}; {rapid}."
-    )
+        return f"{headline}: {measured}, and one field shows no trend; {rapid}."
+    series = f"over {len(fields)} fields in {chosen.years:.1f} years"
+    if found.plain_slope:
+        series = f"with a measured slope of {found.plain_slope.estimate:+z.2f} dB a year {series}"
+    rate = f"the modelled rate is {'lately ' * found.accelerating}{rate_text(found.rate)}"
+    return f"{headline}: {measured}, {series}; {rate}, and {rapid}."
 
 
 def _subject(driver: str, chosen: Selection, found: Estimates) -> str | None:
@@ -99,17 +60,27 @@ def _verb(push: float) -> str:
     return ("strongly " if abs(push) >= 1 else "") + ("raised" if push > 0 else "lowered")
 
 
-def drivers(chosen: Selection, found: Estimates, codes: Set[FlagCode]) -> list[str]:
+def drivers(chosen: Selection, found: Estimates) -> list[str]:
     """The inputs that moved the risk most, against a usual eye's; then where the loss is."""
-    ranked = sorted(zip(DRIVERS, found.drivers, strict=True), key=lambda driver: -abs(driver[1]))
-    sentences = [
-        f"{subject} {_verb(push)} the risk of rapid worsening."
+    if not (chosen.fields or chosen.scans):
+        return []
+    # Whatever else moved the risk, the first driver pushes the way that the risk lies from the usual.
+    raised = found.rapid_worsening > USUAL_RAPID_RISK
+    ranked = sorted(
+        zip(DRIVERS, found.drivers, strict=True), key=lambda d: ((d[1] > 0) != raised, -abs(d[1]))
+    )
+    pushes = [
+        (subject, push)
         for driver, push in ranked
         if abs(push) >= NOTABLE_PUSH and (subject := _subject(driver, chosen, found))
-    ][:3]
-    if not sentences and (chosen.fields or chosen.others):
-        sentences = ["No input moved the risk of rapid worsening far from a usual eye's."]
-    if found.sector_rates and FlagCode.PROGRESSION in codes:
+    ]
+    if found.accelerating or found.fall:
+        pushes = [(subject, push) for subject, push in pushes if push > 0]
+        pushes.insert(0, ("The confirmed fall in the newest fields", 1.0 if raised else 0.5))
+    sentences = [f"{subject} {_verb(push)} the risk of rapid worsening." for subject, push in pushes[:3]]
+    if not pushes or (found.rapid_worsening >= 2 * USUAL_RAPID_RISK and pushes[0][1] < 0):
+        sentences = ["No single input moved the risk of rapid worsening far from a usual eye's."]
+    if found.sector_rates and found.confirmed:
         name, rate = min(found.sector_rates.items(), key=lambda sector: sector[1].estimate)
         sentences.append(
             f"Loss is fastest in the field that the {name} disc serves: {rate.estimate:+.1f} dB a year."

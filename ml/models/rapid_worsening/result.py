@@ -9,8 +9,8 @@ from ml.selection import Selection
 
 
 def result(chosen: Selection, found: Estimates, codes: Set[FlagCode], stable: bool) -> dict[str, Any] | str:
-    if not (chosen.fields or chosen.others):
-        return "There is no usable field, scan or clinical value."
+    if not (chosen.fields or chosen.scans):
+        return "There is no usable visual field or RNFL scan."
     level = Model.RAPID_WORSENING.level(
         found.rapid_worsening, high=FlagCode.RAPID_WORSENING in codes, reassuring=stable
     )

@@ -11,7 +11,7 @@ from ml.clinical.exams import MEASURES, History, Kind
 from ml.clinical.surface import Floats
 from ml.models.bundle import ModelBundle
 from ml.models.places import SEEING
-from ml.models.predictor import MILESTONE_YEARS, MILESTONES_DB
+from ml.models.reconcile import MILESTONE_YEARS, MILESTONES_DB
 from ml.results import Assessment
 from ml.results.model_table import RAPID_DB_PER_YEAR
 from ml.selection import has_points
