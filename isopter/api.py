@@ -13,9 +13,11 @@ from gateway.formats.tables.files import Spelling
 from gateway.formats.tables.records import Frame
 from gateway.ingest.files import Files, UnreadInput
 from gateway.record.chart import Chart
+from gateway.record.limits import site_limits
 from gateway.settings import Settings, environment
 from ml.errors import IsopterError
 from ml.results import HORIZONS, Assessment
+from ml.verdict.limits import Limits
 
 if TYPE_CHECKING:
     from ml.models.bundle import ModelBundle
@@ -40,20 +42,27 @@ class EyeAssessment(Assessment, frozen=True, kw_only=True):
 
     def to_row(self) -> dict[str, Any]:
         """The main numbers, flat, for a DataFrame with a row for each eye."""
+        rate, measured = self.shown_rate, self.measured
         return {
             "patient_id": self.patient_id,
             "eye": self.eye.value,
             "last_test": self.last_test,
             "fields_used": self.fields_used,
             "md": self.md and self.md.estimate,
-            "md_rate": self.md_rate and self.md_rate.estimate,
-            "md_rate_low": self.md_rate and self.md_rate.low,
-            "md_rate_high": self.md_rate and self.md_rate.high,
+            "md_rate": rate and rate.estimate,
+            "md_rate_low": rate and rate.low,
+            "md_rate_high": rate and rate.high,
             "progression": self.progression and self.progression.probability,
             "rapid_worsening": self.rapid_worsening and self.rapid_worsening.probability,
             "central_defect": self.central_field and self.central_field.probability,
             "flags": " ".join(flag.code for flag in self.flags),
             "authority": self.authority,
+            "priority": self.priority and self.priority.value,
+            "headline": self.headline,
+            "action": self.priority and self.priority.action,
+            "measured_md": measured and measured.md,
+            "measured_md_slope": measured and measured.md_slope and measured.md_slope.estimate,
+            "modelled_md": self.md and self.md.estimate,
         }
 
 
@@ -85,7 +94,9 @@ def assess(
     failures: list[str] = []
     notices: list[str] = []
     spelling = Spelling.of(encoding, date_order, percentages)
-    files = Files(Settings(**environment()), spelling, failures.append, notices.append)
+    settings = Settings(**environment())
+    limits = site_limits(settings)
+    files = Files(settings, spelling, failures.append, notices.append)
     given: Any = [exams] if isinstance(exams, str | os.PathLike) else exams
     given = given if isinstance(given, Frame) else list(given)
     if isinstance(given, list) and all(isinstance(item, str | os.PathLike) for item in given):
@@ -98,11 +109,11 @@ def assess(
         raise UnreadInput("\n".join(failures))
     for notice in notices + failures:
         warnings.warn(notice, stacklevel=2)
-    return [eye for _, eyes in assess_charts(charts, horizons, bundle) for eye in eyes]
+    return [eye for _, eyes in assess_charts(charts, horizons, bundle, limits) for eye in eyes]
 
 
 def assess_charts(
-    charts: Sequence[Chart], horizons: Sequence[float], bundle: FilePath | None
+    charts: Sequence[Chart], horizons: Sequence[float], bundle: FilePath | None, limits: Limits
 ) -> Iterator[tuple[Chart, list[EyeAssessment]]]:
     """A batch at a time, so that a large clinic's results can be printed without holding them all."""
     if not charts:
@@ -113,7 +124,8 @@ def assess_charts(
     loaded = _shipped() if bundle is None else ModelBundle.load(Path(bundle))
     for start in range(0, len(charts), _PATIENTS_AT_ONCE):
         batch = [(chart, chart.histories()) for chart in charts[start : start + _PATIENTS_AT_ONCE]]
-        found = iter(models.assess([history for _, eyes in batch for history in eyes], loaded, horizons))
+        histories = [history for _, eyes in batch for history in eyes]
+        found = iter(models.assess(histories, loaded, horizons, limits))
         for chart, eyes in batch:
             named: dict[str, Any] = {"patient_id": chart.patient.number, "authority": chart.patient.authority}
             yield chart, [EyeAssessment(**msgspec.structs.asdict(next(found)) | named) for _ in eyes]

@@ -21,7 +21,7 @@ from gateway.web.auth.access import one_time_code
 from gateway.web.console import wording
 from isopter import service
 from ml.errors import IsopterError
-from ml.results import NEEDS_REVIEW
+from ml.results import Interval
 
 # Later waves give the console earlier predictions to score.
 _WAVES = 4
@@ -69,26 +69,35 @@ def _show(settings: Settings, db: Database, ports: Ports, patients: int, stop: a
         f"Sent {len(messages):,} results of {patients} simulated patients to MLLP port {ports.mllp}: "
         f"{codes['AA']:,} accepted, and {codes['AE']} held for naming no eye.\n"
     )
-    console.print(_highest_risk(db))
+    console.print(_most_pressing(db))
     token = tokens.ensure_admin(db, settings)
     base = f"http://{settings.host}:{ports.http}"
     print(f"Console: {base}/sign-in?code={one_time_code(db, token)}")
     print(f"FHIR:    curl -H 'Authorization: Bearer {token}' {base}/fhir/RiskAssessment", flush=True)
 
 
-def _highest_risk(db: Database) -> Table:
-    headings = "Patient", "Eye", "Rapid\nworsening", "MD rate, dB/year\n(90% interval)", "For review"
-    table = Table(*headings, title="Eyes at highest risk", title_justify="left", box=box.SIMPLE_HEAD)
-    for version in results.highest_risk(db, 10):
+def _most_pressing(db: Database) -> Table:
+    headings = "Patient", "Eye", "Priority", "Why", "Measured\nMD, slope", "Modelled\nMD, rate"
+    table = Table(*headings, title="The most pressing eyes", title_justify="left", box=box.SIMPLE_HEAD)
+    actions = {}
+    for version in results.most_pressing(db, 10):
         found = version.result.assessment
-        codes = [flag.code for flag in found.flags if flag.code in NEEDS_REVIEW]
-        rate, risk = wording.rate(found), found.rapid_worsening
-        lately = rate is not found.md_rate
+        measured, rate = found.measured, found.shown_rate
+        slope = measured.md_slope if measured else None
         table.add_row(
             version.result.patient.number,
             found.eye,
-            wording.percent(risk.probability if risk else None),
-            f"{wording.signed(rate.estimate)} ({wording.span(rate)}){' lately' * lately}" if rate else "",
-            ", ".join(codes),
+            found.priority,
+            found.headline,
+            _pair(measured.md, slope) if measured else "",
+            _pair(found.md.estimate, rate) if found.md else "",
         )
+        if found.priority:
+            actions[found.priority] = f"{found.priority}: {found.priority.action}"
+    table.caption = "\n".join(["MD is in dB, and its slope and rate in dB a year.", *actions.values()])
+    table.caption_justify = "left"
     return table
+
+
+def _pair(md: float, rate: Interval | None) -> str:
+    return f"{wording.signed(md)}, {wording.signed(rate.estimate if rate else None, 2)}"

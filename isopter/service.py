@@ -6,6 +6,7 @@ import signal
 from collections.abc import AsyncIterator, Callable
 
 from gateway import server
+from gateway.record.limits import site_limits
 from gateway.runtime.security import Security
 from gateway.settings import Settings
 from gateway.store.database import Database
@@ -14,6 +15,7 @@ from workers.embedded import EmbeddedWorker
 
 @contextlib.asynccontextmanager
 async def running(settings: Settings, db: Database, own_worker: bool = True) -> AsyncIterator[server.Ports]:
+    site_limits(settings)  # a wrong limit stops the gateway, which would otherwise run on without a worker
     async with contextlib.AsyncExitStack() as stack:
         wake: Callable[[], None]
         if settings.broker_url:

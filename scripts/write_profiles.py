@@ -9,7 +9,7 @@ import fhir_profiles
 from gateway.formats.fhir.terms import DEFINITIONS, HL7, SYSTEMS, UCUM
 from gateway.terminology import codes
 from ml.clinical.exams import MEASURES, SECTORS, Eye
-from ml.results import NEEDS_REVIEW, FlagCode, Level, Model
+from ml.results import FlagCode, Level, Model, Priority
 
 FOLDER = Path(fhir_profiles.__file__).parent
 VALUE_SETS = f"{fhir_profiles.CANONICAL}/ValueSet"
@@ -65,15 +65,17 @@ def terminology():
         **{code: f"{kind.capitalize()} measurements" for code, kind in codes.STUDIES.items()},
         **{code: MEASURES[name].label for code, (name, _) in codes.MEASURE_CODES.items()},
     }
-    flags = {
-        flag: flag.capitalize().replace("-", " ") + (" (needs review)" if flag in NEEDS_REVIEW else "")
-        for flag in FlagCode
-    }
+    flags = {flag: flag.spec.label for flag in FlagCode}
     outcomes = {model: model.spec.event_name for model in Model}
     bound = [
         ("eye", "Which eye.", {eye: f"{eye.side.capitalize()} eye" for eye in Eye}),
         ("model", "Isopter's models.", {model: model.spec.title for model in Model}),
         ("outcome", "What each model's probability is of.", outcomes),
+        (
+            "priority",
+            "What an eye, or one finding, calls for. Most pressing first.",
+            {p: p.capitalize() for p in Priority},
+        ),
         ("flag", "Review flags, most pressing first.", flags),
         (
             "sector",
@@ -158,10 +160,33 @@ _POINTS = [
     part("low", "string", "The low ends of the 90% intervals"),
     part("high", "string", "The high ends of the 90% intervals"),
 ]
-# The extensions of a RiskAssessment, after its eye: how many, what each is, and its value.
+_MEASURED = [
+    part("md", "Quantity", "The newest MD, as measured", unit="dB"),
+    part("date", "date", "Its date"),
+    part("slope", "Quantity", "The slope of MD by plain regression, from three tests on", low=0, unit="dB/a"),
+    part("slope-interval", "Range", "The slope's 90% interval", low=0),
+    part("note", "string", "Why the modelled figures differ", low=0),
+]
+# The extensions of a RiskAssessment, after its eye and priority: how many, what each is, and its value.
 _RESULT = {
+    "measured": (1, "What the printouts show, with no model between.", _MEASURED),
+    "ten-two-trend": (
+        1,
+        "The measured 10-2s, with their true rate and their own chance of progression.",
+        [
+            *_MEASURED,
+            *_interval("dB/a"),
+            part("tests", "integer", "How many 10-2s it rests on"),
+            part("percent", "decimal", "The chance of progression, 0 to 100"),
+        ],
+    ),
     "md": (1, "True MD at the last field.", _interval("dB")),
-    "md-rate": (1, "The true rate of MD, over the whole trend.", _interval("dB/a")),
+    "md-rate": (1, "The true rate of MD: the recent one, once loss has sped up.", _interval("dB/a")),
+    "overall-md-rate": (
+        1,
+        "The true rate of MD over the whole trend, once loss has sped up.",
+        _interval("dB/a"),
+    ),
     "recent-md-rate": (1, "The true rate of MD, lately.", _interval("dB/a")),
     "vfi-rate": (1, "The true rate of the VFI.", _interval("%/a")),
     "trend": (
@@ -171,6 +196,7 @@ _RESULT = {
             part("pattern", "string", "The scale: 24-2, 10-2 or G1"),
             part("device-md", "boolean", "The device's own MD, and not one computed from points"),
             part("last-field", "date", "The newest field in the trend"),
+            part("last-points", "date", "The newest with points, which results at points date from", low=0),
         ],
     ),
     "sector-rate": (
@@ -188,6 +214,7 @@ _RESULT = {
             _YEARS,
             part("md", "decimal", "The level, in dB"),
             part("percent", "decimal", "The chance, 0 to 100"),
+            part("passed", "boolean", "True where MD is at that level already", low=0),
         ],
     ),
     "central-field": (1, "The predicted sensitivities of a 10-2, in dB. They were not measured.", _POINTS),
@@ -210,6 +237,7 @@ _RESULT = {
             part("code", "Coding", "The flag", binding="flag"),
             part("text", "string", "What was seen, and what to do"),
             part("needs-review", "boolean", "Whether it puts the eye on a clinician's list"),
+            part("priority", "code", "What this finding calls for", low=0, binding="priority"),
         ],
     ),
 }
@@ -217,6 +245,7 @@ _RESULT = {
 
 def extensions():
     yield extension("eye", "Which eye.", "code", ("RiskAssessment", "Task"), "eye")
+    yield extension("priority", "What the eye calls for.", "code", ("RiskAssessment", "Task"), "priority")
     for id, (_, description, value) in _RESULT.items():
         yield extension(id, description, value)
     yield extension(
@@ -261,6 +290,7 @@ def profiles():
         [
             element(risk, constraint=[stands, explained]),
             _uses(risk, "eye", 1, 1),
+            _uses(risk, "priority", 0, 1),
             *(_uses(risk, name, 0, most) for name, (most, *_) in _RESULT.items()),
             element(f"{risk}.identifier", 1),
             element(f"{risk}.method", 1, binding="model"),
@@ -326,10 +356,11 @@ def profiles():
     yield _structure(
         "review-task",
         "Task",
-        "A clinician's review of a flagged result.",
+        "A clinician's review of a flagged result, or the booking of a repeat test.",
         [
             element("Task"),
             _uses("Task", "eye", 1, 1),
+            _uses("Task", "priority", 0, 1),
             element("Task.intent", fixedCode="order"),
             element("Task.description", 1),
             _refers("Task.focus", risk),

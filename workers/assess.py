@@ -6,16 +6,18 @@ from itertools import islice
 
 import structlog
 
+from gateway.record import reviews
 from gateway.record.chart import Chart
-from gateway.record.results import Destination, Result, eye_id, since_review, task_state
-from gateway.store import charts, model_bundles, results
+from gateway.record.results import Destination, Result, eye_id, task_state
+from gateway.store import charts, limits, model_bundles, results
 from gateway.store.database import Database, StoreUnavailable
 from gateway.store.queue import PATIENTS, Lease
 from ml.assess import assess
-from ml.clinical.exams import Eye
+from ml.clinical.exams import Eye, History
 from ml.errors import IsopterError
 from ml.models.bundle import ModelBundle
 from ml.results import Assessment
+from ml.verdict.limits import Limits
 
 log = structlog.get_logger()
 
@@ -24,8 +26,12 @@ BATCH = 256
 
 
 class Assessor:
-    def __init__(self, db: Database, destinations: Sequence[Destination] = ()) -> None:
+    def __init__(
+        self, db: Database, destinations: Sequence[Destination] = (), own: Limits | None = None
+    ) -> None:
+        """`own` are the limits to use where the database holds none."""
         self._db, self._destinations = db, destinations
+        self._own = self._limits = own or Limits()
         self.bundle = ModelBundle.load()
         self._interrupted: Lease | None = None
         self._wanted: str | None = None
@@ -51,6 +57,7 @@ class Assessor:
     def _batch(self, lease: Lease) -> None:
         start = time.perf_counter()
         self.follow_active_bundle()
+        self._limits = limits.in_force(self._db) or self._own
         loaded: dict[str, Chart] = {}
         fresh: dict[str, Result] = {}
         failures: dict[str, str] = {}
@@ -88,15 +95,15 @@ class Assessor:
         try:
             loaded |= charts.load(self._db, {patient for patient, _ in eyes} - loaded.keys())
             tested = [
-                (loaded[p], [history, *since_review(history, loaded[p].review(eye))])
+                (loaded[p], [history, *reviews.since_review(history, loaded[p].review(eye))])
                 for p, eye in eyes
                 if p in loaded and (history := loaded[p].history(eye))
             ]
-            found = iter(
-                assess([one for _, stages in tested for one in stages], self.bundle) if tested else []
-            )
+            histories = [one for _, stages in tested for one in stages]
+            found = iter(assess(histories, self.bundle, limits=self._limits) if tested else [])
             for chart, stages in tested:
-                fresh[eye_id(chart.id, stages[0].eye)] = _result(chart, *islice(found, len(stages)))
+                result = _result(chart, stages[0], self._limits, *islice(found, len(stages)))
+                fresh[eye_id(chart.id, stages[0].eye)] = result
         except StoreUnavailable:
             raise
         except Exception as error:
@@ -108,15 +115,19 @@ class Assessor:
                 self._assess(half, loaded, fresh, failures)
 
 
-def _result(chart: Chart, assessment: Assessment, *between: Assessment) -> Result:
+def _result(
+    chart: Chart, history: History, site: Limits, assessment: Assessment, *between: Assessment
+) -> Result:
     exams = [entry for entry in chart.exams if entry.exam.eye is assessment.eye]
     review, deceased = chart.review(assessment.eye), bool(chart.person.deceased)
+    unreviewed = reviews.unreviewed(assessment, review, history, between, site)
     return Result(
         patient=chart.patient,
         assessment=assessment,
         basis=[entry.observation_id for entry in exams],
         sources={entry.observation_id: source for entry in exams if (source := entry.source)},
         deceased=deceased,
-        task=task_state(assessment, review, deceased, between),
+        task=task_state(assessment, review, unreviewed, deceased),
         review=review,
+        unreviewed=unreviewed,
     )

@@ -12,8 +12,9 @@ import torch
 from pydantic import PositiveInt
 
 from gateway.monitoring import quality
+from gateway.record.limits import site_limits
 from gateway.settings import Section, Settings
-from gateway.store import retention, status
+from gateway.store import limits, retention, status
 from gateway.store.database import Database, StoreUnavailable
 from workers.assess import Assessor
 from workers.deliver import Deliverer
@@ -45,7 +46,11 @@ class Worker:
         self._name = f"{socket.gethostname()}:{os.getpid()}"
         self._db = Database.open(settings)
         deliverer = Deliverer(self._db, settings)
-        self._assessor = Assessor(self._db, deliverer.destinations)
+        own = site_limits(settings)
+        # Only at the start, or two workers with different settings would reassess everyone for ever.
+        if queued := limits.adopt(self._db, own):
+            log.info("limits_changed", patients=queued)
+        self._assessor = Assessor(self._db, deliverer.destinations, own)
         self.assess = Job("assess", self._assess, poll_seconds=0.5)
         # A job each, so that a destination that hangs does not hold up the other.
         self.deliveries = [Job(f"deliver {route.destination}", route.run, 1) for route in deliverer.routes]

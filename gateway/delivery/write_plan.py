@@ -75,7 +75,7 @@ def plan_writes(
         return WritePlan({}, [], {}, [])
     # These go only when they change, so a Task that someone has taken up is left alone.
     optional = list(exams.values())
-    state = resources.task_state(version, view)
+    state = result.task_for(models)
     if (
         state not in (None, TaskState.CANCELLED)
         or f"Task/{version.eye_id}-{resources.TASK}" in known.versions

@@ -12,7 +12,7 @@ from msgspec import Struct
 from gateway.record.findings import Findings
 from gateway.record.identity import PatientId, Person
 from ml.clinical.exams import Exam, Eye, Surgery
-from ml.results import FlagCode
+from ml.results import FlagCode, Priority
 
 UNDATED = datetime.min.replace(tzinfo=UTC)
 
@@ -100,8 +100,12 @@ class Review(Decision, frozen=True, kw_only=True):
     eye: Eye
     agrees: bool
     flags: frozenset[FlagCode]  # the picture that was reviewed; a new flag opens the review again
-    md: float | None = None
+    priorities: dict[FlagCode, Priority] | None = None  # what each of those called for
+    md: float | None = None  # the modelled one, where the result had no measured MD
+    measured_md: float | None = None
+    ten_two_md: float | None = None
     covers: date | None = None  # the day of the newest exam in it
+    result: str | None = None  # a digest of the result that was on the screen
 
 
 class Unmerge(Decision, frozen=True, kw_only=True):

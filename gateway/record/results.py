@@ -1,22 +1,21 @@
 """One eye's result as it is stored: the assessment, and what ties it to the record."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Sequence
 from datetime import date, datetime, timedelta
 from enum import StrEnum
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gateway.record import reviews
 from gateway.record.facts import Review
 from gateway.record.identity import PatientId
-from ml.clinical.exams import Eye, History, Kind
-from ml.results import NEEDS_REVIEW, Assessment, FlagCode
+from ml.clinical.exams import Eye
+from ml.results import Assessment, Flag, FlagCode, Model, Priority
 
 # A backlog must not flood the clinic with eyes that it no longer follows.
 FOLLOWED_FOR = timedelta(days=730)
-# About twice the test-to-test scatter of MD: a fall this far changes a reviewed picture.
-REOPENING_LOSS_DB = 2.0
-_URGENCY = {code: len(FlagCode) - order for order, code in enumerate(FlagCode) if code in NEEDS_REVIEW}
+_ORDER = {code: len(FlagCode) - order for order, code in enumerate(FlagCode)}
 
 
 class Destination(StrEnum):
@@ -39,12 +38,34 @@ class Result(Struct, frozen=True, kw_only=True):
     deceased: bool = False
     task: TaskState | None = None
     review: Review | None = None
+    unreviewed: list[FlagCode] = []  # the findings that the review does not cover
 
     @property
     def was_reviewed(self) -> bool:
-        """Whether the reviewer saw every exam in it. A Task stays closed over exams that change nothing."""
-        covers = self.review.covers if self.review else None
-        return self.task is TaskState.REVIEWED and (covers is None or covers >= self.assessment.last_test)
+        """Whether the reviewer saw this very result. A Task stays closed over exams that change little."""
+        review = self.review
+        return (
+            self.task is TaskState.REVIEWED and review is not None and reviews.is_of(review, self.assessment)
+        )
+
+    def reasons(self, models: Collection[Model] = tuple(Model)) -> list[Flag]:
+        """What its Task is for, most pressing first."""
+        return [] if self.withdrawn else [f for f in self.assessment.flags_of(models) if f.opens_task]
+
+    def focus(self, models: Collection[Model] = tuple(Model), general: Model = Model.PROGRESSION) -> Model:
+        """The model that raised the most pressing reason, or else `general`."""
+        return next((flag.code.spec.model or general for flag in self.reasons(models)), general)
+
+    def task_for(self, models: Collection[Model]) -> TaskState | None:
+        """A model that runs silently neither opens a Task, nor opens a reviewed one again."""
+        if self.task is None or set(models) == set(Model):
+            return self.task
+        shown = {flag.code for flag in self.reasons(models)}
+        if not shown:
+            return TaskState.CANCELLED
+        if self.task is TaskState.OPEN and self.unreviewed and shown.isdisjoint(self.unreviewed):
+            return TaskState.REVIEWED
+        return self.task
 
 
 class Version(Struct, frozen=True):
@@ -58,47 +79,27 @@ def eye_id(patient_id: str, eye: Eye) -> str:
     return f"{patient_id}-{eye.lower()}"
 
 
-def flags_for_review(assessment: Assessment) -> frozenset[FlagCode]:
-    return NEEDS_REVIEW.intersection(flag.code for flag in assessment.flags)
-
-
-def since_review(history: History, review: Review | None) -> list[History]:
-    """The eye as it stood before each field or scan that the review did not cover."""
-    if review is None or review.covers is None:
-        return []
-    covered = max(review.covers, history.exams[0].day)
-    visits = {
-        exam.day for exam in history.exams if exam.day > covered and (exam.pattern or exam.has(Kind.OCT))
-    }
-    return [
-        replace(
-            history,
-            exams=tuple(exam for exam in history.exams if exam.day < day),
-            fellow=tuple(exam for exam in history.fellow if exam.day < day),
-        )
-        for day in sorted(visits)
+def with_former_priorities(result: Result) -> Result:
+    """A result that has no priority, with each flag calling for what it did when it was stored."""
+    flags = [
+        replace(flag, priority=reviews.FORMER_PRIORITIES.get(flag.code)) for flag in result.assessment.flags
     ]
+    return replace(result, assessment=replace(result.assessment, flags=flags))
 
 
 def task_state(
-    assessment: Assessment, review: Review | None, deceased: bool, between: Iterable[Assessment] = ()
+    assessment: Assessment, review: Review | None, unreviewed: Sequence[FlagCode], deceased: bool
 ) -> TaskState | None:
-    """`between` are the assessments of `since_review`. A flag that went and came back is a new one.
-
-    They are made afresh, and not read from the stored versions, which depend on how exams were batched.
-    """
-    flags = flags_for_review(assessment)
-    if review is not None:
-        reviewed = review.flags.intersection(*map(flags_for_review, between))
-        now = assessment.md
-        fallen = now is not None and review.md is not None and review.md - now.estimate >= REOPENING_LOSS_DB
-        if not flags or (flags <= reviewed and not fallen):
-            return TaskState.REVIEWED
+    if not unreviewed:
+        return TaskState.REVIEWED if review else None
     followed = not deceased and date.today() - assessment.last_test <= FOLLOWED_FOR
-    return TaskState.OPEN if flags and followed else None
+    return TaskState.OPEN if followed else None
 
 
 def urgency(assessment: Assessment) -> float:
-    """The most pressing flag for review decides; the risk of rapid worsening orders eyes that share it."""
-    rank = max([_URGENCY.get(flag.code, 0) for flag in assessment.flags], default=0)
-    return rank + (assessment.rapid_worsening.probability if assessment.rapid_worsening else 0.0)
+    """The priority's rank, and a fraction for the most pressing finding and the risk of rapid worsening."""
+    code, called_for = next(iter(reviews.findings(assessment).items()), (None, Priority.WATCH))
+    rapid = assessment.rapid_worsening.probability if assessment.rapid_worsening else 0.0
+    return (assessment.priority or called_for).rank + ((_ORDER[code] if code else 0) + rapid) / (
+        len(_ORDER) + 2
+    )

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from ml.errors import IsopterError
 
 # The newest revision in alembic/versions. Knowing it spares every start the import of Alembic.
-REVISION = "0001"
+REVISION = "0002"
 _PACKAGED = Path(__file__).with_name("alembic")
 SCRIPTS = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "alembic"
 _UPGRADE_LOCK = 2575

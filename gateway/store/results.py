@@ -11,7 +11,7 @@ import msgspec
 import sqlalchemy as sa
 
 from gateway.record.chart import Chart
-from gateway.record.results import Destination, Result, TaskState, Version, urgency
+from gateway.record.results import Destination, Result, TaskState, Version, urgency, with_former_priorities
 from gateway.store import bulk, message_rows, queue, record
 from gateway.store.database import Database
 from gateway.store.queue import PATIENTS, Lease
@@ -30,7 +30,10 @@ _CURRENT_OF = _CURRENT.where(eyes.c.id.in_(sa.bindparam("ids", expanding=True)))
 
 def version_of(row: sa.Row[Any]) -> Version:
     """From a row that has the columns of `results`."""
-    return Version(row.eye_id, row.version, row.created, _decode(row.result))
+    result = _decode(row.result)
+    if result.assessment.priority is None:
+        result = with_former_priorities(result)
+    return Version(row.eye_id, row.version, row.created, result)
 
 
 def current(db: Database, eye_ids: Collection[str]) -> dict[str, Version]:
@@ -47,8 +50,8 @@ def history(db: Database, eye_id: str) -> list[Version]:
         return [version_of(row) for row in connection.execute(query)]
 
 
-def highest_risk(db: Database, most: int) -> list[Version]:
-    query = _CURRENT.where(eyes.c.rapid_worsening.is_not(None)).order_by(eyes.c.rapid_worsening.desc())
+def most_pressing(db: Database, most: int) -> list[Version]:
+    query = _CURRENT.where(~eyes.c.withdrawn).order_by(eyes.c.urgency.desc(), eyes.c.id)
     with db.read() as connection:
         return [version_of(row) for row in connection.execute(query.limit(most))]
 
@@ -150,7 +153,7 @@ def _write(
 
 
 def _searchable(result: Result) -> dict[str, Any]:
-    found = result.assessment
+    found, measured = result.assessment, result.assessment.measured
     row: dict[str, Any] = {
         "patient_id": result.patient.id,
         "eye": found.eye.value,
@@ -159,12 +162,17 @@ def _searchable(result: Result) -> dict[str, Any]:
         "deceased": result.deceased,
         "last_test": found.last_test,
         "next_test": found.next_test,
-        "md": found.md.estimate if found.md else None,
-        "md_rate": found.md_rate.estimate if found.md_rate else None,
+        "priority": None if result.withdrawn else found.priority and found.priority.value,
+        "headline": found.headline,
+        "md": measured and measured.md,
+        "md_slope": measured and measured.md_slope and measured.md_slope.estimate,
+        "modelled_md": found.md and found.md.estimate,
+        "md_rate": found.shown_rate and found.shown_rate.estimate,
         "preliminary": found.central_field is not None and found.central_field.preliminary,
         "needs_10_2": found.central_field is not None and found.central_field.order_test,
         "flags": "".join(f" {flag.code}" for flag in found.flags if not result.withdrawn) + " ",
         "task": result.task and result.task.value,
+        "focus": result.focus().value,
         "urgency": urgency(found),
     }
     for model in Model:

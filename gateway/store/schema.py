@@ -135,13 +135,18 @@ eyes = Table(
     Column("deceased", Boolean, nullable=False),
     Column("last_test", Date, nullable=False, index=True),
     Column("next_test", Date),
-    Column("md", Double),
+    Column("priority", Text, index=True),  # None until a result of an earlier release is replaced
+    Column("headline", Text),
+    Column("md", Double),  # as measured
+    Column("md_slope", Double),
+    Column("modelled_md", Double),
     Column("md_rate", Double),
     *(c for m in Model for c in (Column(m.field, Double), Column(f"{m.field}_level", Text))),
     Column("preliminary", Boolean, nullable=False),  # of the central field
     Column("needs_10_2", Boolean, nullable=False),
     Column("flags", Text, nullable=False),  # " progression too-few-tests "
     Column("task", Text),  # a TaskState
+    Column("focus", Text),  # the model whose result the Task points to
     Column("urgency", Double, nullable=False, index=True),  # the worklist's order, highest first
     # For _sort=probability.
     *(Index(f"eyes_by_{model.field}", model.field, "id") for model in Model),

@@ -16,7 +16,7 @@ from gateway.store.database import Database
 from gateway.store.message_rows import decode_fact
 from gateway.store.queue import PARKED
 from gateway.store.schema import eyes, facts, patients
-from ml.results import FlagCode
+from ml.results import FlagCode, Priority
 
 _MOST_WORDS = 6
 
@@ -46,6 +46,7 @@ class Query(Struct, frozen=True):
     order: Order = Order.URGENCY
     flag: FlagCode | None = None
     patients: Sequence[str] | None = None  # their ids
+    priority: Priority | None = None
 
 
 class Row(NamedTuple):
@@ -70,6 +71,10 @@ class Row(NamedTuple):
     flags: str
     task: str | None
     behind: bool
+    priority: str | None
+    headline: str | None
+    md_slope: float | None
+    modelled_md: float | None
 
 
 class Lag(StrEnum):
@@ -89,9 +94,11 @@ _ORDERS = {
     Order.TESTED: eyes.c.last_test.desc(),
 }
 _BEHIND = patients.c.revision > patients.c.assessed
-_ROWS = sa.select(
-    *(eyes.c[name] if name in eyes.c else patients.c[name] for name in Row._fields[:-1]), _BEHIND
-).join_from(eyes, patients, patients.c.id == eyes.c.patient_id)
+_UNPRIORITISED = eyes.c.priority.is_(None) & ~eyes.c.withdrawn
+_COLUMNS = {**patients.c, **eyes.c, "behind": _BEHIND | _UNPRIORITISED}
+_ROWS = sa.select(*(_COLUMNS[name] for name in Row._fields)).join_from(
+    eyes, patients, patients.c.id == eyes.c.patient_id
+)
 
 
 def searchable(*parts: str | None) -> str:
@@ -127,13 +134,15 @@ def _conditions(query: Query) -> list[sa.ColumnElement[bool]]:
     chosen = [~eyes.c.withdrawn]
     if query.flag:
         chosen.append(eyes.c.flags.contains(f" {query.flag} "))
+    if query.priority:
+        chosen.append(eyes.c.priority == query.priority.value)
     if query.patients is not None:
         chosen.append(eyes.c.patient_id.in_(query.patients))
     return chosen
 
 
 def counts(db: Database, query: Query) -> dict[View, int]:
-    """How many eyes each view holds, under the query's flag and patients."""
+    """How many eyes each view holds, under the query's filters."""
     views = _views()
     counted = [view for view in views if view is not View.APART]
     tally = sa.select(*(sa.func.count().filter(views[view]) for view in counted)).select_from(eyes)
@@ -157,6 +166,14 @@ def rows(db: Database, eye_ids: Sequence[str]) -> list[Row]:
             for row in connection.execute(_ROWS.where(eyes.c.id.in_(eye_ids), ~eyes.c.withdrawn))
         }
     return [found[eye] for eye in eye_ids if eye in found]
+
+
+def unprioritised(db: Database) -> int:
+    """How many eyes still have the result of an earlier release."""
+    with db.read() as connection:
+        return connection.execute(
+            sa.select(sa.func.count()).select_from(eyes).where(_UNPRIORITISED)
+        ).scalar_one()
 
 
 def awaited(db: Database, number: str) -> list[str]:

@@ -70,6 +70,7 @@ def assess(
     """Assess the exams in files, with no server and nothing stored."""
     from gateway.formats.tables.files import Spelling
     from gateway.ingest.files import Files
+    from gateway.record.limits import site_limits
     from isopter.api import assess_charts
 
     try:
@@ -79,12 +80,13 @@ def assess(
     # `assess --report *.csv` must not overwrite the first of them.
     if report and report.suffix.lower() not in (".html", ".htm"):
         raise typer.BadParameter("give a file name that ends in .html", param_hint="--report")
-    errors = _Errors()
+    chosen, errors = settings(), _Errors()
+    limits = site_limits(chosen)
     spelling = Spelling.of(encoding, date_order, percentages, authority)
-    charts = Files(settings(), spelling, errors.fail, errors.notify).charts(paths)
+    charts = Files(chosen, spelling, errors.fail, errors.notify).charts(paths)
     if not charts:
         raise IsopterError("No exams were read.")
-    assessed: Iterable[Assessed] = assess_charts(charts, years, bundle)
+    assessed: Iterable[Assessed] = assess_charts(charts, years, bundle, limits)
     if report:
         assessed = list(assessed)
         _write_report(report, assessed)
@@ -175,9 +177,10 @@ def _table(eyes: Iterable["EyeAssessment"]) -> Iterator[str]:
     """The most pressing eye first, as on the console's worklist."""
     from gateway.record.results import urgency
 
-    titles = "Patient", "Eye", "Fields", "Last test", "MD", "dB/year (90%)", "Progression", "Rapid", "Central"
+    titles = "Patient", "Eye", "Priority", "Fields", "Last test", "Measured MD", "Slope", "Modelled MD"
+    modelled = "dB/year (90%)", "Progression", "Rapid", "Central"
     ranked = sorted(((urgency(eye), _line(eye)) for eye in eyes), key=lambda pair: -pair[0])
-    lines = [("Authority", *titles, "Flags"), *(line for _, line in ranked)]
+    lines = [("Authority", *titles, *modelled, "Flags", "What to do"), *(line for _, line in ranked)]
     if len({line[0] for line in lines[1:]}) == 1:  # a number is ambiguous only among several
         lines = [line[1:] for line in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -188,16 +191,21 @@ def _table(eyes: Iterable["EyeAssessment"]) -> Iterator[str]:
 def _line(eye: "EyeAssessment") -> tuple[str, ...]:
     from gateway.web.console import wording
 
-    rate, risks = wording.rate(eye), (eye.progression, eye.rapid_worsening, eye.central_field)
-    lately = "" if rate is eye.md_rate else " lately"
+    rate, risks = eye.shown_rate, (eye.progression, eye.rapid_worsening, eye.central_field)
+    lately = " lately" if eye.overall_md_rate else ""
+    slope = eye.measured and eye.measured.md_slope
     return (
         printable(eye.authority),
         printable(eye.patient_id),
         eye.eye,
+        str(eye.priority),
         str(eye.fields_used),
         str(eye.last_test),
-        f"{eye.md.estimate:+.1f}" if eye.md else "-",
-        f"{rate.estimate:+.2f} ({rate.low:+.2f} to {rate.high:+.2f}){lately}" if rate else "-",
+        f"{eye.measured.md:+z.1f}" if eye.measured else "-",
+        f"{slope.estimate:+z.2f}" if slope else "-",
+        f"{eye.md.estimate:+z.1f}" if eye.md else "-",
+        f"{rate.estimate:+z.2f} ({rate.low:+z.2f} to {rate.high:+z.2f}){lately}" if rate else "-",
         *(f"{wording.percent(risk.probability)} {risk.level}" if risk else "-" for risk in risks),
         ", ".join(flag.code for flag in eye.flags),
+        eye.priority.action if eye.priority else "",
     )

@@ -22,7 +22,7 @@ def demo(
 ) -> None:
     """Try Isopter on a simulated clinic.
 
-    It starts a gateway in a temporary folder, sends it the clinic, and shows the eyes at highest risk.
+    It starts a gateway in a temporary folder, sends it the clinic, and shows the most pressing eyes.
     """
     import tempfile
 

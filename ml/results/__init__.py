@@ -11,7 +11,6 @@ from msgspec import Struct
 
 from ml.clinical.exams import DAYS_PER_YEAR, Eye
 from ml.clinical.grids import Pattern
-from ml.results.flag_table import NEEDS_REVIEW as NEEDS_REVIEW
 from ml.results.flag_table import FlagCode as FlagCode
 from ml.results.flag_table import Priority as Priority
 from ml.results.model_table import Level as Level
@@ -199,6 +198,12 @@ class Assessment(Struct, frozen=True, kw_only=True):
     def flags_of(self, models: Collection[Model]) -> list[Flag]:
         """Without the flags of the other models, for a destination that must hear nothing of those."""
         return [flag for flag in self.flags if flag.code.spec.model in (None, *models)]
+
+    def priority_of(self, models: Collection[Model]) -> Priority | None:
+        """For the same destination. Calm draws on every model, so with one silent it can only say to act."""
+        if self.priority is None or set(models) == set(Model):
+            return self.priority
+        return next((flag.priority for flag in self.flags_of(models) if flag.opens_task), None)
 
     @property
     def is_urgent(self) -> bool:

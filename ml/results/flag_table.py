@@ -105,6 +105,3 @@ class FlagCode(StrEnum):
     UNSETTLED = "unsettled", FlagSpec(
         "Not yet stable", Priority.WATCH, months=6, headline="Too uncertain to call stable")
     # fmt: on
-
-
-NEEDS_REVIEW = frozenset(code for code in FlagCode if code.spec.priority and code.spec.priority.opens_task)

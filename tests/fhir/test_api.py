@@ -7,10 +7,10 @@ import httpx
 import pytest
 
 from gateway.formats.fhir.terms import SYSTEMS
-from gateway.record.facts import ExamReport, Merge, Review, Status
+from gateway.record.facts import ExamReport, Merge, Status
 from gateway.record.findings import Findings, Layer, as_tested
 from gateway.record.identity import Person
-from gateway.record.results import eye_id, flags_for_review
+from gateway.record.results import eye_id
 from gateway.settings import Settings
 from gateway.store import audit, record
 from gateway.store.database import Database
@@ -20,7 +20,7 @@ from ml.clinical.exams import Exam, Eye
 from ml.clinical.grids import Pattern
 from ml.simulate.patients import Story
 from tests.fhir.clinic import Clinic, extensions, found, pages, reports, someone
-from tests.support.facts import at, report
+from tests.support.facts import at, report, review
 
 
 @pytest.fixture(scope="module", params=["sqlite", "postgresql"])
@@ -390,13 +390,8 @@ def test_a_review_closes_the_task(clinic):
     who, http = clinic.admit(Story.HOMONYMOUS), clinic.http()
     url = f"/fhir/Task/{who.id}-od-review"
     assert [http.get(url).json()[key] for key in ("status", "priority")] == ["requested", "urgent"]
-    picture = flags_for_review(clinic.result(eye_id(who.id, Eye.OD)).result.assessment)
-    record.decide(
-        clinic.db,
-        Review(
-            patient=who, at=at(1), by="clinic", note="Old stroke", eye=Eye.OD, agrees=False, flags=picture
-        ),
-    )
+    seen = clinic.result(eye_id(who.id, Eye.OD)).result
+    record.decide(clinic.db, review(seen, agrees=False, note="Old stroke"))
     clinic.assess()
     task = http.get(url).json()
     assert (task["status"], task["note"][0]["text"]) == ("completed", "Old stroke")

@@ -6,8 +6,8 @@ import pytest
 
 from gateway.formats.fhir.observation import observation
 from gateway.formats.fhir.risk_assessment import View, risk_assessment
-from gateway.record.facts import ExamReport, Merge, Review, Status
-from gateway.record.results import Version, eye_id, flags_for_review
+from gateway.record.facts import ExamReport, Merge, Status
+from gateway.record.results import Version, eye_id
 from gateway.settings import Settings
 from gateway.store import record
 from gateway.store.database import Database
@@ -17,7 +17,7 @@ from ml.results import Assessment, Model
 from ml.simulate.patients import Story
 from scripts.write_profiles import FOLDER, definitions
 from tests.fhir.clinic import Clinic, found, someone
-from tests.support.facts import at
+from tests.support.facts import at, review
 
 SUBJECT = {"reference": "Patient/p1"}
 
@@ -32,9 +32,8 @@ def varied(tmp_path_factory):
     clinic.tell(ExamReport(patient=someone(), key="IOP", exam=pressure))
     clinic.tell(Merge(patient=clinic.admit(Story.RAPID), into=who[Story.STABLE]))
     for eye in Eye:
-        flags = flags_for_review(clinic.result(eye_id(who[Story.RAPID].id, eye)).result.assessment)
-        said = {"by": "glaucoma clinic", "note": "Seen <today>", "agrees": eye is Eye.OD, "flags": flags}
-        record.decide(clinic.db, Review(patient=who[Story.RAPID], at=at(1), eye=eye, **said))
+        seen = clinic.result(eye_id(who[Story.RAPID].id, eye)).result
+        record.decide(clinic.db, review(seen, agrees=eye is Eye.OD, note="Seen <today>"))
     clinic.assess()
     yield clinic
     clinic.db.close()

@@ -6,14 +6,15 @@ from datetime import date
 import msgspec
 import pytest
 
-from gateway.record.facts import Merge, Review, Status, Unmerge
+from gateway.record.facts import Merge, Status, Unmerge
 from gateway.record.identity import PatientId
-from gateway.record.results import eye_id, flags_for_review
+from gateway.record.results import eye_id
+from gateway.record.reviews import findings
 from gateway.store import outbox, parked, record
 from ml.clinical.exams import Eye
 from ml.simulate.patients import Story
 from tests.fhir.clinic import Clinic, reports, someone
-from tests.support.facts import at, report, withdrawal
+from tests.support.facts import at, report, review, withdrawal
 
 sqlite_alone = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
 
@@ -176,10 +177,7 @@ def test_a_review_completes_the_task_on_the_server(hospital):
     who = hospital.register()
     hospital.tell(*reports(who, Story.HOMONYMOUS))
     hospital.deliver()
-    flags = flags_for_review(hospital.result(eye_id(who.id, Eye.OD)).result.assessment)
-    record.decide(
-        hospital.db, Review(patient=who, at=at(1), by="clinic", eye=Eye.OD, agrees=True, flags=flags)
-    )
+    record.decide(hospital.db, review(hospital.result(eye_id(who.id, Eye.OD)).result))
     hospital.assess()
     hospital.deliver()
     assert [hospital.get(f"Task/{who.id}-{eye}-review")["status"] for eye in ("od", "os")] == [
@@ -198,7 +196,7 @@ def test_nothing_of_a_silent_model_is_sent_and_what_was_sent_is_cancelled(hospit
             for n in range(8)
         )
     )
-    assert "rapid-worsening" in flags_for_review(hospital.result(eye_id(who.id, Eye.OD)).result.assessment)
+    assert "rapid-worsening" in findings(hospital.result(eye_id(who.id, Eye.OD)).result.assessment)
     hospital.start(silent_models="all")
     hospital.deliver()
     assert not hospital.relay.calls and not hospital.waiting

@@ -119,5 +119,5 @@ def test_the_table_gives_an_accelerating_eye_its_recent_rate(path):
         path, index=False
     )
     (eye,) = isopter.assess(path)
-    assert eye.recent_md_rate.estimate < eye.md_rate.estimate - 0.5
-    assert f"{eye.recent_md_rate.estimate:+.2f} (" in (table := assess(path).stdout) and "lately" in table
+    assert eye.md_rate.estimate < eye.overall_md_rate.estimate - 0.5
+    assert f"{eye.md_rate.estimate:+.2f} (" in (table := assess(path).stdout) and "lately" in table

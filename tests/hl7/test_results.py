@@ -8,7 +8,7 @@ from gateway.record.identity import PatientId
 from gateway.record.messages import State
 from gateway.record.results import Result, Version
 from ml.clinical.exams import Eye
-from ml.results import Assessment, Flag, FlagCode, Interval, Level, Model, Risk
+from ml.results import Assessment, Flag, FlagCode, Interval, Level, Model, Priority, Risk
 from tests.hl7.messages import read
 
 ASSESSMENT = Assessment(
@@ -16,12 +16,16 @@ ASSESSMENT = Assessment(
     bundle="1.0",
     last_test=date(2024, 3, 12),
     fields_used=6,
+    priority=Priority.REVIEW,
     summary="Worsening | fast\rOBX|9",
     md_rate=Interval(-1.234, -2, -0.5),
     progression=Risk(0.934, Level.HIGH),
     rapid_worsening=Risk(0.31, Level.MODERATE),
     absent={Model.CENTRAL_FIELD: "there are no point values"},
-    flags=[Flag(FlagCode.RAPID_WORSENING, "See soon."), Flag(FlagCode.TOO_FEW_TESTS, "Test again.")],
+    flags=[
+        Flag(FlagCode.RAPID_WORSENING, "See soon.", Priority.REVIEW),
+        Flag(FlagCode.TOO_FEW_TESTS, "Test again.", Priority.WATCH),
+    ],
 )
 
 
@@ -57,6 +61,15 @@ def test_later_versions_correct_the_first_and_a_withdrawal_has_no_values():
 def test_nothing_shows_of_a_model_that_is_switched_off():
     body = result_oru.oru(version(), [Model.PROGRESSION]).lower()
     assert (b"rapid" in body, b"summary" in body, b"too-few-tests" in body) == (False, False, True)
+
+
+def test_a_silent_model_does_not_show_through_the_priority():
+    def priorities(*models):
+        rows = segments(result_oru.oru(version(), models), "OBX")
+        return [(obx.text(5), obx.text(8)) for obx in rows if obx.text(3) == "PRIORITY"]
+
+    assert priorities(*Model) == priorities(Model.RAPID_WORSENING) == [("review", "A")]
+    assert priorities(Model.PROGRESSION, Model.CENTRAL_FIELD) == []
 
 
 def test_a_result_sent_again_with_other_models_has_another_control_id():

@@ -18,13 +18,13 @@ from gateway.record.facts import (
     Exclusion,
     Merge,
     Procedure,
-    Review,
     Unmerge,
     Unread,
 )
 from gateway.record.identity import PatientId, Person
 from gateway.record.messages import Problem
 from gateway.record.results import Destination
+from gateway.record.reviews import review_of
 from gateway.settings import Settings
 from gateway.store import (
     audit,
@@ -41,7 +41,7 @@ from gateway.store import (
 from gateway.store.database import Database
 from gateway.store.schema import metadata, outbox
 from ml.clinical.exams import Eye, Operation, Surgery
-from ml.results import FlagCode
+from ml.results import FlagCode, Priority
 from ml.simulate.patients import clinic
 from tests.support.facts import DAY, A, B, C, arrival, at, patch, report, withdrawal
 
@@ -81,7 +81,9 @@ def fill(db):
     by = {"patient": A, "at": at(3), "by": "reviewer"}
     record.decide(db, Exclusion(exam=exams[0].id, note="Lens rim artefact", **by))
     record.decide(db, Baseline(eye=Eye.OD, day=exams[1].day, **by))
-    record.decide(db, Review(eye=Eye.OD, agrees=True, flags=frozenset(list(FlagCode)[:1]), md=-4.0, **by))
+    seen = review_of(results.history(db, f"{A.id}-od")[0].result.assessment, A, "reviewer", agrees=True)
+    urgent = {FlagCode.POSSIBLY_NEUROLOGICAL: Priority.URGENT}
+    record.decide(db, msgspec.structs.replace(seen, at=at(3), flags=frozenset(urgent), priorities=urgent))
     record.decide(db, Unmerge(**by | {"patient": d}, into=A))
     assess(db)
     kept = resources.Kept("Patient/1", A.id, at(0), b"digest", b"\x90", b'{"resourceType":"Patient"}')

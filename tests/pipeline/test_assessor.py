@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.record.chart import fold
-from gateway.record.facts import Demographics, ExamReport, Exclusion, Merge, Review, Unmerge
+from gateway.record.facts import Demographics, ExamReport, Exclusion, Merge, Unmerge
 from gateway.record.identity import Person
-from gateway.record.results import TaskState, eye_id, flags_for_review
+from gateway.record.results import TaskState, eye_id
+from gateway.record.reviews import findings
 from gateway.settings import Settings
 from gateway.store import charts, model_bundles, parked, record, results
 from gateway.store.database import Database
@@ -20,7 +21,7 @@ from gateway.store.schema import patients
 from gateway.store.status import status
 from ml.clinical.exams import Eye
 from tests.support.charts import facts
-from tests.support.facts import A, B, C, arrival, at, report
+from tests.support.facts import A, B, C, arrival, at, report, review
 from tests.support.orus import PERSON, fields
 from workers.assess import Assessor
 
@@ -101,10 +102,8 @@ def test_an_exclusion_reassesses_the_eye(db):
 def test_a_review_closes_the_task_and_further_loss_opens_it_again(db):
     exams = fields(14, db_per_year=-2)
     send(db, *series(A, exams[:11]))
-    found = result(db, A).assessment
     assert result(db, A).task is TaskState.OPEN
-    seen = {"flags": flags_for_review(found), "md": found.md.estimate}
-    record.decide(db, Review(patient=A, at=at(1), by="clinician", eye=Eye.OD, agrees=True, **seen))
+    record.decide(db, review(result(db, A)))
     drain(db)
     assert result(db, A).task is TaskState.REVIEWED
     send(db, *series(A, exams[11:]))
@@ -118,7 +117,7 @@ def test_an_eye_last_tested_years_ago_opens_no_task(db):
         msgspec.structs.replace(e, day=date(2005 + n, 1, 5)) for n, e in enumerate(fields(10, db_per_year=-2))
     ]
     send(db, *series(A, old))
-    assert flags_for_review(result(db, A).assessment)
+    assert findings(result(db, A).assessment)
     assert result(db, A).task is None
 
 

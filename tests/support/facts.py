@@ -3,10 +3,13 @@
 import itertools
 from datetime import UTC, date, datetime, time, timedelta
 
+from msgspec.structs import replace
+
 from gateway.record.facts import ExamReport, Status
 from gateway.record.findings import Findings
 from gateway.record.identity import PatientId
 from gateway.record.messages import Arrival, Format, Reading
+from gateway.record.reviews import review_of
 from ml.clinical.exams import Exam, Eye
 from ml.clinical.grids import Pattern
 
@@ -35,6 +38,11 @@ def patch(key="K", patient=A, minute=1, status=Status.CORRECTED, **findings):
 
 def withdrawal(key="K", patient=A, minute=2, **findings):
     return patch(key, patient, minute, Status.WITHDRAWN, **findings)
+
+
+def review(result, minute=1, agrees=True, by="clinic", note=""):
+    """Of this result, as the console records it."""
+    return replace(review_of(result.assessment, result.patient, by, agrees, note), at=at(minute))
 
 
 def arrival(*facts, body=None, problems=()):

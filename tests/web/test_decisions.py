@@ -25,6 +25,27 @@ def merge(clinic, retired, into):
     clinic.gateway.settle()
 
 
+@pytest.mark.parametrize("change", ["field", "baseline", "exclusion"])
+def test_the_report_says_when_its_review_was_of_an_earlier_result(clinic, change):
+    exams, reviewer = falling(), clinic.signed_in("review")
+    patient = clinic.admit(exams[:-1])
+
+    def printed():
+        clinic.gateway.settle()
+        return reviewer.get(f"{patient.url}/report").text
+
+    review(reviewer, patient)
+    assert "agreed with this result" in printed()
+    if change == "field":
+        patient.send(exams[-1:])
+    elif change == "baseline":
+        reviewer.act(f"{patient.url}/baseline", eye="OD", day=str(exams[2].day))
+    else:
+        reviewer.act(f"{patient.url}/exclude", exam=patient.chart.exams[1].observation_id, note="Asleep")
+    assert "agreed with <b>an earlier result</b>" in printed()
+    assert ("A clinician excluded 1 test" in printed()) == (change == "exclusion")
+
+
 def test_each_role_reaches_only_its_own_pages(clinic):
     patient = clinic.admit(falling())
     entry = patient.chart.exams[0]

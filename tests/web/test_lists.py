@@ -13,6 +13,7 @@ from gateway.record.facts import ExamReport, Procedure
 from gateway.record.identity import PatientId, Person
 from gateway.record.messages import Arrival, Format, Problem, Reading, State
 from gateway.record.results import Result, eye_id, task_state
+from gateway.record.reviews import findings
 from gateway.settings import Settings
 from gateway.store import charts, record, results, tokens, traffic, worklist
 from gateway.store.messages import Selection, find
@@ -32,12 +33,13 @@ from ml.results import (
     Interval,
     Level,
     PointIntervals,
+    Priority,
     Risk,
 )
 from tests.support.console import falling
 from tests.support.facts import arrival, report
 
-FLAGGED = [Flag(FlagCode.PROGRESSION, "")]
+FLAGGED = [Flag(FlagCode.PROGRESSION, "", Priority.REVIEW)]
 
 
 def store(db, number, exams, person=None, **said):
@@ -50,10 +52,15 @@ def store(db, number, exams, person=None, **said):
     last = chart.exams[-1].exam.day
     found = Assessment(eye=Eye.OD, bundle="1", last_test=last, fields_used=len(chart.exams), summary="")
     found = replace(found, **{"last_field": last, "pattern": Pattern.P24_2, "device_md": True} | said)
+    found = replace(found, priority=next(iter(findings(found).values()), Priority.STABLE))
     died = bool(chart.person.deceased)
     basis = [entry.observation_id for entry in chart.exams]
     result = Result(
-        patient=who, assessment=found, basis=basis, deceased=died, task=task_state(found, None, died)
+        patient=who,
+        assessment=found,
+        basis=basis,
+        deceased=died,
+        task=task_state(found, None, list(findings(found)), died),
     )
     results.save(db, lease, loaded, {eye_id(who.id, Eye.OD): result}, {}, [])
     return who
@@ -83,6 +90,8 @@ def test_each_eye_is_on_the_lists_that_it_belongs_on(db):
     assert listed(db, View.APART, Order.TESTED) == ["died", "lapsed"]
     assert listed(db, View.FOLLOWED, Order.RAPID) == ["calm", "flagged", "late"]
     assert listed(db, View.FOLLOWED, flag=FlagCode.PROGRESSION) == ["flagged", "late"]
+    assert listed(db, View.FOLLOWED, priority=Priority.STABLE) == ["calm"]
+    assert listed(db, View.FOLLOWED) == ["flagged", "late", "calm"]
     assert worklist.counts(db, Query()) == {view: len(listed(db, view)) for view in View}
 
 

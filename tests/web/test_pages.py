@@ -1,5 +1,6 @@
 """What the pages say when things are empty, odd, late or wrong."""
 
+import html
 import json
 import re
 from datetime import date, timedelta
@@ -14,13 +15,15 @@ from gateway.record.identity import PatientId
 from gateway.settings import Settings
 from gateway.store import parked, record, worklist
 from gateway.store.queue import PATIENTS
+from gateway.web.console import wording
 from gateway.web.console.patient_report import report
 from ml.clinical.exams import Exam, Eye, Strategy
 from ml.clinical.grids import GRIDS, Pattern
-from ml.results import Flag, FlagCode
+from ml.results import Flag, FlagCode, TenTwoTrend, Thinning
+from ml.simulate import cases
 from ml.simulate.patients import Story
 from tests.support import fhir_input
-from tests.support.console import Clinic, falling
+from tests.support.console import Clinic, falling, stories
 from tests.support.facts import arrival
 from tests.support.gateway import Gateway
 from tests.support.opv import encoded, opv
@@ -86,10 +89,57 @@ def test_a_long_series_shows_its_baselines_and_newest_fields_and_the_rest_on_req
 
 def test_a_report_with_every_flag_still_fits_one_page(clinic, browser):
     patient, page = clinic.admit_story(Story.RAPID), browser()
-    flags = [Flag(code, "As long as the longest of the flags. " * 5) for code in FlagCode]
-    found = [replace(patient.result(eye).assessment, flags=flags) for eye in Eye]
+    flags = [Flag(code, "As long as the longest of the flags. " * 7, code.spec.priority) for code in FlagCode]
+    reviewer = clinic.signed_in("review")
+    reviewer.act(f"{patient.url}/review", eye="OD", version=patient.version().number, agrees="true")
+    reviewer.act(f"{patient.url}/exclude", exam=patient.chart.exams[0].observation_id, note="Asleep")
+    found = []
+    for eye in Eye:
+        one = patient.result(eye).assessment
+        wordy = {"summary": "The longest of the headlines, or nearly so: " + "its figures, and why. " * 16}
+        central = TenTwoTrend(5, one.measured, one.md_rate, one.progression)
+        found.append(replace(one, flags=flags, ten_two=central, **wordy))
     page.set_content(report(patient.chart, found, behind=True))
     assert len(re.findall(rb"/Type /Page\b", page.pdf(format="Letter"))) == 1
+
+
+def page_of(clinic, patient, section):
+    return re.search(f'id="{section}".*?</section>', clinic.gateway.http.get(patient.url).text, re.S)[0]
+
+
+def test_a_10_2_with_md_alone_is_shown(clinic):
+    central = Exam(Eye.OD, date.today(), values={"md": -7.5}, pattern=Pattern.P10_2)
+    patient = clinic.admit([*falling(0), central])
+    assert "MD \N{MINUS SIGN}7.5 dB, with no point values" in page_of(clinic, patient, "central")
+    assert "\N{MINUS SIGN}7.5 dB" in clinic.gateway.http.get(f"{patient.url}/report").text
+
+
+def test_results_at_points_are_dated_when_newer_fields_have_md_alone(clinic):
+    wide = next(h for h in stories()[Story.RAPID] if h.eye is Eye.OD).exams
+    old = [replace(e, day=e.day - timedelta(1500), time=None) for e in wide if e.pattern is Pattern.P24_2]
+    patient = clinic.admit([*old, *falling(-1, tests=2)])
+    for section in "change", "forecast", "central":
+        assert f"From point values up to {wording.day(old[-1].day)}" in page_of(clinic, patient, section)
+
+
+def test_an_unreliable_newest_field_does_not_flatter_the_stage(clinic):
+    severe = [replace(exam, values={"md": -15.0}) for exam in falling(0, ended=100)]
+    happy = replace(severe[-1], day=date.today(), values={"md": 4.0, "false_positive_pct": 33.0})
+    patient = clinic.admit([*severe, happy])
+    assert "severe by MD" in page_of(clinic, patient, "summary")
+    clinic.signed_in("review").act(f"{patient.url}/baseline", eye="OD", day=str(date.today()))
+    assert patient.result().assessment.measured.md == -15
+    assert "severe by MD" in page_of(clinic, patient, "summary")
+
+
+def test_structure_is_shown_against_its_norms_and_beside_the_field(clinic):
+    history = cases.lay("RNFL quadrant thins", cases.stable_eyes(1, 0)[0], 0)
+    patient = clinic.admit(history.exams)
+    regions = patient.result(history.eye).assessment.structure
+    thinning = next(region for region in regions if region.verdict is Thinning.CONFIRMED)
+    shown = html.unescape(page_of(clinic, patient, "structure"))
+    assert f"{thinning.normal.low:.0f} to {thinning.normal.high:.0f}" in shown
+    assert thinning.normal.source in shown and thinning.field in shown
 
 
 def test_every_answer_carries_the_security_headers_and_no_error_quotes_the_request(clinic):

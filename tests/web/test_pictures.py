@@ -83,7 +83,7 @@ def test_the_inferior_disc_is_set_against_the_superior_field(eye, temporal):
     field = Exam(eye, date(2020, 1, 1), pattern=Pattern.P24_2, sensitivity=nasal_step(Pattern.P24_2))
     thickness = {"rnfl_superior": 120, "rnfl_inferior": 55, "rnfl_nasal": 70, "rnfl_temporal": 66}
     sectors = views(chart_of([field, Exam(eye, field.day, values=thickness)]), {})[eye].sectors
-    found = {sector.name: (sector.rnfl.um, sector.total_deviation < -10) for sector in sectors}
+    found = {sector.name: (sector.rnfl, sector.total_deviation < -10) for sector in sectors}
     assert (found["inferotemporal"], found["superotemporal"]) == ((55, True), (120, False))
     labels = {text.text: text for text in parts(disc(eye, sectors), "text")}
     assert float(labels["55"].get("y")) > 0 > float(labels["66"].get("x")) * temporal

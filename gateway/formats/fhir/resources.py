@@ -15,10 +15,11 @@ from gateway.formats.fhir.terms import (
     instant,
     narrative,
 )
+from gateway.record import sentences
 from gateway.record.identity import Authorities, PatientId, Person
 from gateway.record.results import TaskState, Version
 from ml.clinical.exams import Sex
-from ml.results import NEEDS_REVIEW, FlagCode, Model
+from ml.results import Model, Priority
 
 GENDERS = {Sex.FEMALE: "female", Sex.MALE: "male", Sex.OTHER: "other"}
 TASK_STATUSES = {
@@ -98,35 +99,40 @@ def provenance(version: Version, view: View, models: Sequence[Model], versioned:
     return resource
 
 
-def task_state(version: Version, view: View) -> TaskState | None:
-    """A model that runs silently opens no Task."""
-    result = version.result
-    shown = any(flag.code in NEEDS_REVIEW for flag in result.assessment.flags_of(view.models))
-    silent = not shown and len(view.models) < len(Model)
-    return TaskState.CANCELLED if result.task and silent else result.task
-
-
 def task(version: Version, view: View, general: Model = Model.PROGRESSION) -> Json:
     """Its focus is the result of the model that raised the most pressing flag, or else of `general`."""
     result, found = version.result, version.result.assessment
-    state = task_state(version, view) or TaskState.CANCELLED
-    flags = [] if result.withdrawn else [f for f in found.flags_of(view.models) if f.code in NEEDS_REVIEW]
-    flags.sort(key=lambda flag: list(FlagCode).index(flag.code))
-    focus = (flags and flags[0].code.spec.model) or general
-    title = f"Review the glaucoma assessment of the {found.eye.side} eye."
+    state = result.task_for(view.models) or TaskState.CANCELLED
+    flags, focus = result.reasons(view.models), result.focus(view.models, general)
+    called_for = flags[0].priority if flags else None
+    priority = None if result.withdrawn else found.priority_of(view.models)
+    repeat, side = called_for is Priority.REPEAT, found.eye.side
+    title = (
+        f"Book a repeat test of the {side} eye."
+        if repeat
+        else f"Review the glaucoma assessment of the {side} eye."
+    )
     texts = [flag.text for flag in flags]
-    resource = identified("Task", f"{version.eye_id}-{TASK}", "review-task") | {
+    if flags and priority:
+        texts.insert(0, sentences.advice(priority))
+        if Model.PROGRESSION in view.models and (figures := sentences.figures(found)):
+            texts.append(figures)
+    resource: Json = identified("Task", f"{version.eye_id}-{TASK}", "review-task") | {
         "text": narrative(title, f"Status: {state}.", items=texts),
         "extension": [extension("eye", valueCode=found.eye)],
         "status": TASK_STATUSES[state],
         "intent": "order",
-        "priority": "urgent" if flags and found.is_urgent else "routine",
-        "code": concept(f"{SYSTEMS}/task", "review", "Review a flagged result"),
+        "priority": "urgent" if called_for is Priority.URGENT else "routine",
+        "code": concept(
+            f"{SYSTEMS}/task", "review", "Book a repeat test" if repeat else "Review a flagged result"
+        ),
         "description": " ".join([title, *texts]),
         "focus": {"reference": f"RiskAssessment/{version.eye_id}-{focus}"},
         "for": view.subject,
         "requester": {"reference": f"Device/{device_id(found.bundle)}"},
     }
+    if priority:
+        resource["extension"].append(extension("priority", valueCode=priority))
     if flags:
         resource["reasonCode"] = concept(f"{SYSTEMS}/flag", flags[0].code)
     if state is TaskState.REVIEWED and (review := result.review):

@@ -18,12 +18,13 @@ from gateway.formats.fhir.terms import (
     narrative,
     quantity,
 )
+from gateway.record import sentences
 from gateway.record.findings import as_tested
 from gateway.record.identity import stable_id
 from gateway.record.results import Version
 from ml.clinical.exams import Eye
 from ml.clinical.grids import Pattern
-from ml.results import NEEDS_REVIEW, Assessment, Flag, Interval, Level, Model, PointIntervals
+from ml.results import Assessment, Flag, Interval, Level, Measured, Model, PointIntervals
 
 # HL7's scale has no word for "too few tests to say".
 LEVEL_SYSTEMS = dict.fromkeys(Level, f"{HL7}/risk-probability") | {
@@ -82,6 +83,12 @@ def risk_assessment(version: Version, model: Model, view: View) -> Json:
     prediction = _prediction(found, model)
     notes = [flag.text for flag in flags]
     conclusion = [prediction["rationale"]]
+    if priority := found.priority_of(view.models):
+        resource["extension"].append(extension("priority", valueCode=priority))
+        notes.insert(0, sentences.advice(priority))
+    elif found.priority is None:
+        notes.insert(0, sentences.UNPRIORITISED)
+    lead = len(notes) - len(flags)
     if model is Model.PROGRESSION:
         resource["extension"] += _progression(found)
     if model is Model.CENTRAL_FIELD and (central := found.central_field):
@@ -94,7 +101,7 @@ def risk_assessment(version: Version, model: Model, view: View) -> Json:
         notes.append(_PRELIMINARY)
     # The summary, the drivers and the next test draw on every model.
     if model.spec.about_worsening and len(view.models) == len(Model):
-        conclusion.append(found.summary)
+        conclusion.insert(0, found.summary)
         resource["extension"] += [extension("driver", valueString=driver) for driver in found.drivers]
         if due := found.next_test:
             resource["extension"].append(extension("next-test", valueDate=due))
@@ -102,7 +109,7 @@ def risk_assessment(version: Version, model: Model, view: View) -> Json:
     resource["extension"] += _qualifiers(version, flags, view)
     resource["basis"] = [view.exam(exam) for exam in result.basis]
     resource["prediction"] = [prediction]
-    resource["text"] = narrative(title, *conclusion, items=notes)
+    resource["text"] = narrative(title, *notes[:lead], *conclusion, items=notes[lead:])
     if notes:
         resource["note"] = [{"text": note} for note in notes]
     return resource
@@ -127,10 +134,8 @@ def _prediction(found: Assessment, model: Model) -> Json:
         else f"{risk.probability:.0%}"
     )
     rationale = f"{level.capitalize()} risk: the chance is {chance} that {spec.event}."
-    if model is Model.PROGRESSION and (rate := found.md_rate):
-        rationale += (
-            f" MD rate {rate.estimate:+.2f} dB a year (90% interval {rate.low:+.2f} to {rate.high:+.2f})."
-        )
+    if model is Model.PROGRESSION and (figures := sentences.figures(found)):
+        rationale += f" {figures}"
     return prediction | {"probabilityDecimal": percent(risk.probability), "rationale": rationale}
 
 
@@ -138,16 +143,28 @@ def _progression(found: Assessment) -> list[Json]:
     estimates = (
         ("md", found.md, "dB"),
         ("md-rate", found.md_rate, "dB/a"),
+        ("overall-md-rate", found.overall_md_rate, "dB/a"),
         ("recent-md-rate", found.recent_md_rate, "dB/a"),
         ("vfi-rate", found.vfi_rate, "%/a"),
     )
     parts = [extension(name, extension=_interval(value, unit)) for name, value, unit in estimates if value]
+    if found.measured:
+        parts.append(extension("measured", extension=_measured(found.measured)))
+    if central := found.ten_two:
+        verdict = [
+            {"url": "tests", "valueInteger": central.tests},
+            {"url": "percent", "valueDecimal": percent(central.progression.probability)},
+        ]
+        own = [*_measured(central.measured), *_interval(central.md_rate, "dB/a"), *verdict]
+        parts.append(extension("ten-two-trend", extension=own))
     if found.pattern:
         scale = [
             {"url": "pattern", "valueString": found.pattern},
             {"url": "device-md", "valueBoolean": found.device_md},
             {"url": "last-field", "valueDate": found.last_field or found.last_test},
         ]
+        if found.last_points:
+            scale.append({"url": "last-points", "valueDate": found.last_points})
         parts.append(extension("trend", extension=scale))
     for sector, rate in (found.sector_rates or {}).items():
         named = {"url": "sector", "valueCode": sector}
@@ -165,6 +182,7 @@ def _progression(found: Assessment) -> list[Json]:
             {"url": "years", "valueDecimal": milestone.years},
             {"url": "md", "valueDecimal": milestone.md},
             {"url": "percent", "valueDecimal": percent(milestone.probability)},
+            *([{"url": "passed", "valueBoolean": True}] if milestone.passed else []),
         ]
         parts.append(extension("milestone", extension=reached))
     return parts
@@ -182,9 +200,24 @@ def _qualifiers(version: Version, flags: list[Flag], view: View) -> list[Json]:
         said: list[Json] = [
             {"url": "code", "valueCoding": {"system": f"{SYSTEMS}/flag", "code": flag.code}},
             {"url": "text", "valueString": flag.text},
-            {"url": "needs-review", "valueBoolean": flag.code in NEEDS_REVIEW},
+            {"url": "needs-review", "valueBoolean": flag.opens_task},
         ]
+        if found.priority and flag.priority:
+            said.append({"url": "priority", "valueCode": flag.priority})
         parts.append(extension("flag", extension=said))
+    return parts
+
+
+def _measured(measured: Measured) -> list[Json]:
+    parts: list[Json] = [
+        {"url": "md", "valueQuantity": quantity(measured.md, "dB")},
+        {"url": "date", "valueDate": measured.date},
+    ]
+    if measured.md_slope:
+        slope, interval = _interval(measured.md_slope, "dB/a")
+        parts += [slope | {"url": "slope"}, interval | {"url": "slope-interval"}]
+    if measured.note:
+        parts.append({"url": "note", "valueString": measured.note})
     return parts
 
 

@@ -7,11 +7,12 @@ from gateway.formats.hl7.acks import APPLICATION
 from gateway.formats.hl7.text import escape
 from gateway.formats.hl7.times import stamp
 from gateway.formats.hl7.vocabulary import ASSESSMENT
+from gateway.record import sentences
 from gateway.record.identity import Person, stable_id
 from gateway.record.results import Version
 from gateway.terminology import codes
 from gateway.terminology.codes import Code
-from ml.results import NEEDS_REVIEW, Assessment, Interval, Level, Model
+from ml.results import Assessment, Interval, Level, Measured, Model, Priority
 
 _Fields = dict[int, str]
 
@@ -49,6 +50,11 @@ def oru(
 
 def _rows(assessment: Assessment, models: Collection[Model]) -> Iterator[_Fields]:
     yield {2: "CWE", 3: exam_oru.coded(codes.EYE, "Eye"), 5: exam_oru.eye(assessment.eye)}
+    if priority := assessment.priority_of(models):
+        coded = exam_oru.coded(Code(codes.OURS, priority), priority.action)
+        yield _row("CWE", "PRIORITY", "Priority", coded) | {8: _abnormal(priority)}
+    elif assessment.priority is None:
+        yield _text("NOTICE", "Notice", sentences.UNPRIORITISED)
     if set(models) == set(Model):  # the summary draws on every model
         yield _text("SUMMARY", "Conclusion", assessment.summary)
     for model in Model:
@@ -58,7 +64,7 @@ def _rows(assessment: Assessment, models: Collection[Model]) -> Iterator[_Fields
         coded = exam_oru.coded(Code(codes.OURS, flag.code), flag.text)
         yield _row("CWE", "FLAG", "Flag", coded) | {
             4: str(number),
-            8: "A" if flag.code in NEEDS_REVIEW else "",
+            8: "A" if flag.opens_task else "",
         }
     yield _text("MODEL", "Computed by AI, for decision support only", f"Isopter models {assessment.bundle}")
 
@@ -73,8 +79,33 @@ def _model(assessment: Assessment, model: Model) -> Iterator[_Fields]:
     yield (_row("NM", code, name, percent) | {6: "%", 8: "H" if risk.level is Level.HIGH else ""} | status)
     yield _text(f"{code}-LEVEL", f"{name}, in a word", risk.level) | status
     if model is Model.PROGRESSION:
-        yield from _interval("MD-RATE", "Rate of change of MD", assessment.md_rate, "dB/a")
-        yield from _interval("VFI-RATE", "Rate of change of VFI", assessment.vfi_rate, "%/a")
+        yield from _figures(assessment)
+
+
+def _abnormal(priority: Priority) -> str:
+    return "AA" if priority is Priority.URGENT else "A" if priority.opens_task else ""
+
+
+def _figures(assessment: Assessment) -> Iterator[_Fields]:
+    if assessment.measured:
+        yield from _measured("MEASURED-MD", "Measured MD", assessment.measured)
+    yield from _interval("MODELLED-MD", "Modelled MD", assessment.md, "dB")
+    if rate := assessment.shown_rate:
+        lately = ", lately" if assessment.overall_md_rate else ""
+        yield from _interval("MD-RATE", f"Modelled rate of change of MD{lately}", rate, "dB/a")
+        overall = assessment.overall_md_rate
+        yield from _interval("OVERALL-MD-RATE", "Modelled rate of change of MD, overall", overall, "dB/a")
+        yield from _interval("VFI-RATE", "Modelled rate of change of VFI", assessment.vfi_rate, "%/a")
+    if central := assessment.ten_two:
+        yield from _measured("TEN-TWO-MD", "Measured 10-2 MD", central.measured)
+        yield from _interval("TEN-TWO-RATE", "Modelled rate of change of 10-2 MD", central.md_rate, "dB/a")
+
+
+def _measured(code: str, name: str, measured: Measured) -> Iterator[_Fields]:
+    yield _row("NM", code, name, exam_oru.number(round(measured.md, 2))) | {6: "dB", 14: stamp(measured.date)}
+    yield from _interval(f"{code}-SLOPE", f"{name}, slope by plain regression", measured.md_slope, "dB/a")
+    if measured.note:
+        yield _text(f"{code}-NOTE", "Why the modelled figures differ", measured.note)
 
 
 def _interval(code: str, name: str, interval: Interval | None, unit: str) -> Iterator[_Fields]:

@@ -25,7 +25,7 @@ from gateway.store.search.criteria import (
     onward,
     with_slots,
 )
-from ml.results import NEEDS_REVIEW, FlagCode, Level, Model
+from ml.results import Level, Model, Priority
 
 _NAMING = {"id", "eye_id", "patient_id", "identifier"}
 
@@ -49,7 +49,9 @@ def eye_parts(
 ) -> list[Hit]:
     """A result is served in parts, such as one for each model. A part's id is the eye's, then its name."""
     order = [*order, Order("eye_id", bool(order) and order[-1].descending)]
-    shape, start, values = with_slots(criteria, after and after[:-1], spelt_out=("id", "flag"))
+    shape, start, values = with_slots(
+        criteria, after and after[:-1], spelt_out=("id", "flag", "task_priority")
+    )
     found: list[tuple[Key, Row]] = []
     with db.read() as connection:
         for group, query in _queries(tuple(parts), shape, tuple(order), start):
@@ -199,9 +201,9 @@ def _eye_column(field: str, part: str) -> Column:
             current = (results.c.eye_id == eyes.c.id) & (results.c.version == eyes.c.version)
             return sa.select(results.c.bundle).where(current).scalar_subquery()
         case "focus":
-            reasons = [code for code in FlagCode if code in NEEDS_REVIEW]
-            models = [(_flagged(code), (code.spec.model or Model.PROGRESSION).value) for code in reasons]
-            return eyes.c.id + "-" + sa.case(*models, else_=Model.PROGRESSION.value)
+            return eyes.c.id + "-" + eyes.c.focus
+        case "priority":
+            return sa.func.coalesce(eyes.c.priority, "")
     return eyes.c[field]
 
 
@@ -214,6 +216,11 @@ def _eye_clause(criterion: Criterion, part: str) -> Clause:
         clause = eyes.c.patient_id.in_(sa.select(patients.c.id).where(identified(values)))
     elif field == "flag":
         clause = sa.or_(sa.false(), *map(_flagged, values))
+    elif field == "task_priority":
+        # The urgency's whole part is the priority's rank, even in a result that has no priority of its own.
+        urgent = (eyes.c.urgency >= Priority.URGENT.rank) & ~eyes.c.withdrawn
+        by_word = {"urgent": urgent, "routine": ~urgent}
+        clause = sa.or_(sa.false(), *(by_word.get(v, _eye_column("priority", part) == v) for v in values))
     else:
         clause = any_of(_eye_column(field, part), values)
     return ~clause if negated else clause

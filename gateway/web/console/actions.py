@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from pydantic import AwareDatetime, Field
 
 from gateway.record.chart import Chart
-from gateway.record.facts import Baseline, Decision, Exclusion, Review, Unmerge
-from gateway.record.results import eye_id, flags_for_review
+from gateway.record.facts import Baseline, Decision, Exclusion, Unmerge
+from gateway.record.results import eye_id
+from gateway.record.reviews import review_of
 from gateway.store import record, results, worklist
 from gateway.web.auth.access import Caller, Scope
 from gateway.web.console import patient, replies
@@ -106,18 +107,8 @@ def review(
     seen = next((version.result for version in versions if version.number == form.version), None)
     if seen is None:
         raise HTTPException(409, "There is no such result. Open the patient's page again.")
-    found = seen.assessment
     days = [entry.exam.day for entry in chart.exams if entry.observation_id in seen.basis]
-    decision = Review(
-        patient=chart.patient,
-        by=caller.name,
-        note=form.note,
-        eye=form.eye,
-        agrees=form.agrees,
-        flags=flags_for_review(found),
-        md=found.md.estimate if found.md else None,
-        covers=max([found.last_test, *days]),
-    )
+    decision = review_of(seen.assessment, chart.patient, caller.name, form.agrees, form.note, days)
     return _decide(gateway, caller, chart, decision)
 
 

@@ -8,6 +8,7 @@ from fastapi import APIRouter, HTTPException, Request
 from pydantic import BaseModel, Field
 
 from gateway.fhir_client.client import Client, Refused, ServerSettings
+from gateway.record import sentences
 from gateway.record.identity import Authorities
 from gateway.record.results import TaskState, Version, urgency
 from gateway.runtime.outbound import Unavailable
@@ -15,6 +16,7 @@ from gateway.store import charts
 from gateway.web.console import patient, wording
 from gateway.web.console.replies import Reader
 from gateway.web.context import Context, Gateway, public_base
+from ml.results import Priority
 
 router = APIRouter(prefix="/cds-services")
 
@@ -22,7 +24,7 @@ SERVICE = {
     "hook": "patient-view",
     "id": "glaucoma-progression",
     "title": "Glaucoma progression",
-    "description": "For each eye: how fast it is changing, and the risk of rapid worsening.",
+    "description": "For each eye: its priority and the reasons, and how fast it is changing.",
     "prefetch": {"patient": "Patient/{{context.patientId}}"},
 }
 _LONGEST_SUMMARY = 139
@@ -103,21 +105,29 @@ def _plain(text: str) -> str:
 def _card(now: patient.Standing, version: Version, base: str) -> dict[str, Any]:
     found, is_open = version.result.assessment, version.result.task is TaskState.OPEN
     eye = f"{found.eye.side.capitalize()} eye" + " (out of date)" * bool(now.lag)
-    summary = f"{eye}: {found.summary.partition(':')[0]}"
-    if rate := wording.rate(found):
-        lately = "lately " * (rate is not found.md_rate)
-        summary += f", MD {lately}{wording.signed(rate.estimate)} dB a year ({wording.span(rate)})"
+    summary = f"{eye}: waiting to be assessed again"
+    if found.priority:
+        summary = f"{eye}, {found.priority}: {found.headline}"
+        md = f". MD {wording.signed(found.measured.md)} dB" if found.measured else ""
+        if md and (rate := found.shown_rate):
+            lately = "lately " if found.overall_md_rate else ""
+            md += f", modelled rate {lately}{wording.signed(rate.estimate, 2)} dB a year"
+        # A number is never cut short.
+        summary += md * (len(summary + md) <= _LONGEST_SUMMARY)
+    urgent = any(flag.priority is Priority.URGENT for flag in found.flags)
     reviewed = "reviewed" if version.result.was_reviewed else "not reviewed"
     tested = f"Patient {now.chart.patient.number}, last tested {wording.day(found.last_test)}."
     paragraphs = [
-        "**A newer exam or decision is not yet in this result.**" * bool(now.lag),
+        "**A newer exam or decision is not yet in this result.**" * bool(now.lag and found.priority),
+        f"**{sentences.advice(found.priority) if found.priority else sentences.UNPRIORITISED}**",
         _plain(found.summary),
         "\n".join(f"- **{wording.flag(flag.code)}.** {_plain(flag.text)}" for flag in found.flags),
+        _plain(sentences.figures(found)),
         _plain(f"{tested} Computed by a model, and {reviewed} by a clinician."),
     ]
     return {
         "summary": summary if len(summary) <= _LONGEST_SUMMARY else summary[: _LONGEST_SUMMARY - 1] + "…",
-        "indicator": "info" if not is_open else "critical" if found.is_urgent else "warning",
+        "indicator": "info" if not is_open else "critical" if urgent else "warning",
         "detail": "\n\n".join(filter(None, paragraphs)),
         "source": {"label": "Isopter", "url": base},
         "links": [{"label": "Open the fields", "url": base + patient.url(now.chart.id), "type": "absolute"}],

@@ -79,16 +79,11 @@ class Test:
         return list((healthy + self.field.indices.td).tolist())
 
 
-class Thickness(NamedTuple):
-    um: float
-    rate: float | None  # a year, by plain regression
-
-
 class Sector(NamedTuple):
     letters: str
     name: str
     serves: str
-    rnfl: Thickness | None
+    rnfl: float | None  # um
     quadrant: str | None  # named where the scan has no finer sectors
     total_deviation: float | None
     rate: Interval | None
@@ -122,14 +117,31 @@ class EyeView:
         return self.followed[-1] if self.followed else None
 
     @property
+    def staged(self) -> Test | None:
+        """The test whose MD the result gives. False positives flatter a field, so alone it grades nothing."""
+        measured = self.assessment and self.assessment.measured
+        if not measured or self.selection.only_unreliable:
+            return None
+        graded = [test for test in self.tests if test.exam.day == measured.date and test.field.stage]
+        return min(reversed(graded), key=lambda test: test.left_out is not None, default=None)
+
+    @property
     def pictured(self) -> Test | None:
         """The newest test in the trend that has points."""
         return next((test for test in reversed(self.followed) if test.field.indices), None)
 
     @property
     def ten_two(self) -> Test | None:
-        measured = [t for t in self.tests if t.exam.pattern is Pattern.P10_2 and t.field.indices]
-        return next((test for test in reversed(measured) if not test.left_out), None)
+        """The newest that counts, with points or without."""
+        return self.ten_twos[-1] if self.ten_twos else None
+
+    @property
+    def ten_twos(self) -> list[Test]:
+        return [test for test in self.tests if test.exam.pattern is Pattern.P10_2 and not test.left_out]
+
+    @property
+    def exclusions(self) -> list[date]:
+        return [entry.exam.day for entry in self.entries if entry.exam.id in self.history.excluded]
 
     def leaf(self, back: int) -> tuple[list[Test], int, int]:
         """The baselines and a page of later tests, `back` from the newest; how many precede and follow it."""
@@ -145,12 +157,6 @@ class EyeView:
             trends = self.analysis.central_md if measure == "md" else []
         same = (trend for trend in trends if (trend.source is Source.DEVICE) == self.selection.device_md)
         return next(same, trends[0] if trends else None)
-
-    @property
-    def last_md(self) -> float | None:
-        """As measured: the models may doubt a sudden fall, and a reader must still see it."""
-        trend = self.trend("md")
-        return trend.values[-1] if trend else None
 
     def off_trend(self, measure: str) -> list[tuple[date, float, str]]:
         """The left-out tests that can be drawn on this trend's axis, each with its value and why."""
@@ -206,14 +212,12 @@ class EyeView:
         parted = (t.exams[-1] for t in self.oct if t.measure.startswith("rnfl") and t.measure != "rnfl_mean")
         return max(parted, key=lambda exam: exam.day, default=None)
 
-    def thickness(self, *measures: str) -> Thickness | None:
+    def thickness(self, *measures: str) -> float | None:
         """The mean of these measures in the newest scan."""
         trends = [t for t in self.oct if t.measure in measures and t.exams[-1] is self.scan]
         if len(trends) < len(measures):
             return None
-        slopes = [trend.line.rate for trend in trends if trend.line]
-        rate = sum(slopes) / len(slopes) if len(slopes) == len(trends) else None
-        return Thickness(sum(trend.values[-1] for trend in trends) / len(trends), rate)
+        return sum(trend.values[-1] for trend in trends) / len(trends)
 
     @cached_property
     def sectors(self) -> list[Sector]:

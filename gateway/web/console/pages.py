@@ -12,11 +12,11 @@ from typing import Any
 
 import jinja2
 
+from gateway.record import reviews
 from gateway.web.console import wording
 from gateway.web.console.drawing import bars, disc, fields, timeline
 from ml.clinical.exams import MEASURES
 from ml.clinical.grids import Pattern
-from ml.results import NEEDS_REVIEW
 
 _FILTERS = (
     "number",
@@ -34,7 +34,6 @@ _FILTERS = (
     "age",
     "unit",
     "prose",
-    "rate",
 )
 
 
@@ -61,7 +60,7 @@ def _templates() -> jinja2.Environment:
     environment.filters |= {name: getattr(wording, name) for name in _FILTERS}
     environment.globals |= {"fields": fields, "timeline": timeline, "disc": disc.disc, "bars": bars}
     environment.globals |= {"asset_url": asset_url, "today": date.today, "zip": zip}
-    environment.globals |= {"Pattern": Pattern, "MEASURES": MEASURES, "NEEDS_REVIEW": NEEDS_REVIEW}
+    environment.globals |= {"Pattern": Pattern, "MEASURES": MEASURES, "is_of": reviews.is_of}
     return environment
 
 

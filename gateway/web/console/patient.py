@@ -64,7 +64,7 @@ def standing(db: Database, chart: Chart) -> Standing:
     for version in (version for version in stored if not version.result.withdrawn):
         eye = version.result.assessment.eye
         basis = [entry.observation_id for entry in chart.exams if entry.exam.eye is eye]
-        if version.result.basis != basis:
+        if version.result.basis != basis or version.result.assessment.priority is None:
             lag = lag or worklist.Lag.WAITING
         # With no exam left, the result is about to be withdrawn, and may have been someone else's.
         if basis:

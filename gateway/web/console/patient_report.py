@@ -11,16 +11,17 @@ from gateway.web.console.drawing.timeline import timelines
 from gateway.web.console.eye import views
 from ml.results import Assessment, Flag
 
-_FLAG_ROOM, _FLAG_OVERHEAD = (
-    880,
-    45,
-)  # in characters; a flag also takes its name and the rest of its last line
+# In characters. A flag that is written out also takes its name and the rest of its last line.
+_FLAG_ROOM, _FLAG_OVERHEAD = 900, 45
+_MOST_NAMED = 10
 
 
-def _fitting(flags: list[Flag]) -> int:
-    """How many flags are written out. The rest are only named, so that the worst case still fits the page."""
+def _fitting(flags: list[Flag]) -> tuple[list[Flag], list[Flag], int]:
+    """So that the worst case fits the page: those written out, those only named, and how many are neither."""
     lengths = accumulate(len(flag.text) + _FLAG_OVERHEAD for flag in flags)
-    return sum(length <= _FLAG_ROOM - _FLAG_OVERHEAD * len(flags) / 2 for length in lengths)
+    room = _FLAG_ROOM - min(len(flags), _MOST_NAMED) * _FLAG_OVERHEAD / 2
+    written = max(sum(length <= room for length in lengths), 1)
+    return flags[:written], flags[written : written + _MOST_NAMED], len(flags[written + _MOST_NAMED :])
 
 
 def style() -> str:

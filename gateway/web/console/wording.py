@@ -5,7 +5,7 @@ import re
 from datetime import UTC, date, datetime
 
 from gateway.record.identity import Person
-from ml.results import Assessment, FlagCode, Interval, Level
+from ml.results import FlagCode, Interval, Level
 
 NOTHING = "\N{EN DASH}"
 
@@ -29,14 +29,6 @@ def percent(probability: float | None) -> str:
     if probability is None:
         return NOTHING
     return "<1%" if probability < 0.01 else ">99%" if probability > 0.99 else f"{probability:.0%}"
-
-
-def rate(found: Assessment) -> Interval | None:
-    """The MD rate to lead with. Once loss has sped up, the rate over all the years would falsely reassure."""
-    if found.fields_used < 2:
-        return None
-    faster = any(raised.code is FlagCode.ACCELERATION for raised in found.flags)
-    return found.recent_md_rate if faster else found.md_rate
 
 
 def level(value: Level) -> str:

@@ -15,7 +15,7 @@ from gateway.web.console.eye import view as eye_view
 from gateway.web.console.replies import Filled, Reader
 from gateway.web.context import Context
 from ml.clinical.exams import Eye
-from ml.results import FlagCode
+from ml.results import FlagCode, Priority
 
 router = APIRouter()
 
@@ -24,19 +24,22 @@ MOST_FOUND = 2000
 _BATCH = 500
 # A title, and what the list holds.
 _VIEWS = {
-    View.REVIEW: ("To review", "Flagged eyes that nobody has reviewed since the picture last changed."),
+    View.REVIEW: (
+        "To review",
+        "Eyes that need a clinician or a repeat test, and that nobody has reviewed since they changed.",
+    ),
     View.OVERDUE: ("Overdue", "Eyes whose next field is past its suggested date."),
     View.TEN_TWO: ("Need a 10-2", "Eyes that may have central loss, and no recent 10-2."),
     View.REVIEWED: (
         "Reviewed",
-        "An eye returns for review if a flag is new or comes back, or it loses another 2 dB.",
+        "An eye returns if a finding is new, more pressing or back again, or it loses another 2 dB.",
     ),
     View.FOLLOWED: ("Followed", "Every eye tested in the last two years."),
     View.APART: ("Not followed", "Patients who have died, and eyes last tested over two years ago."),
     View.EVERYONE: ("All", "Every eye that has a result."),
 }
 _ORDERS = {
-    Order.URGENCY: "Most pressing",
+    Order.URGENCY: "Priority",
     Order.RAPID: "Risk of rapid worsening",
     Order.PROGRESSION: "Chance of progression",
     Order.RATE: "Fastest loss",
@@ -44,13 +47,15 @@ _ORDERS = {
     Order.DUE: "Next field due",
     Order.TESTED: "Last tested",
 }
-_COLUMNS = [name for name in Row._fields if name not in ("id", "patient_id")]
+_STORED = Row._fields[2 : Row._fields.index("priority")]
+_COLUMNS = [*_STORED, "priority", "headline", "action", "measured_md", "measured_md_slope", "modelled_md"]
 
 
 class Wanted(Filled):
     view: View | None = None
     order: Order | None = None
     flag: FlagCode | None = None
+    priority: Priority | None = None
     q: str = Field("", max_length=200)
     page: int = Field(1, ge=1, le=1_000_000)
 
@@ -62,7 +67,7 @@ class Wanted(Filled):
             raise HTTPException(
                 400, f"Over {MOST_FOUND:,} patients match. Go back, and type more of the name."
             )
-        return worklist.Query(view, order, self.flag, patients)
+        return worklist.Query(view, order, self.flag, patients, self.priority)
 
 
 @router.get("/")
@@ -85,6 +90,7 @@ def show(request: Request, gateway: Context, caller: Reader, wanted: Annotated[W
     awaited = worklist.awaited(db, wanted.q) if wanted.q else []
     caller.audit("worklist", [*chosen.values(), *awaited], query.view)
     choices = {"views": _VIEWS, "orders": _ORDERS, "flags": list(FlagCode), "wanted": wanted, "query": query}
+    choices |= {"priorities": list(Priority), "unprioritised": worklist.unprioritised(db)}
     paging = {"counts": counts, "number": number, "pages": pages}
     return replies.page(
         request, caller, "worklist.html", 200, listed=listed, awaited=awaited, **choices, **paging
@@ -103,10 +109,13 @@ def export(gateway: Context, caller: Reader, wanted: Annotated[Wanted, Query()])
         yield [_COLUMNS]
         for batch in batches:
             rows = worklist.rows(gateway.db, [eye for eye, _ in batch])
-            yield [[_cell(value) for value in row._replace(flags=row.flags.strip())[2:]] for row in rows]
+            yield [_cells(row) for row in rows]
 
     return replies.download("worklist", table())
 
 
-def _cell(value: object) -> object:
-    return ("no", "yes")[value] if isinstance(value, bool) else value
+def _cells(row: Row) -> list[object]:
+    stored = row._replace(flags=row.flags.strip())[2 : 2 + len(_STORED)]
+    action = row.priority and Priority(row.priority).action
+    cells = [*stored, row.priority, row.headline, action, row.md, row.md_slope, row.modelled_md]
+    return [("no", "yes")[cell] if isinstance(cell, bool) else cell for cell in cells]

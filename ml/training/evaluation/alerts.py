@@ -9,7 +9,7 @@ from numpy.random import Generator
 from ml.assess import assess
 from ml.clinical.exams import History
 from ml.models.bundle import ModelBundle
-from ml.results import NEEDS_REVIEW, Assessment, FlagCode
+from ml.results import Assessment, FlagCode
 from ml.selection import Selection
 from ml.training.cases import Course, Patients
 from ml.training.evaluation.groups import Mask, once_each
@@ -45,6 +45,7 @@ def tables(patients: Patients, eyes: list[Course], bundle: ModelBundle, seed: in
         ]
         for code in FlagCode
     }
-    rows["any that asks for review"] = [100 * raised(real, *NEEDS_REVIEW).mean(), "-"]
+    opened = np.array([any(flag.opens_task for flag in found.flags) for found in real])
+    rows["any that asks for review"] = [100 * opened.mean(), "-"]
     columns = ["Flag", "Whole histories", "False alarms: five or more fields, shuffled"]
     yield Table("Flags per 100 eyes", columns, dict(rows), 1)

@@ -1,4 +1,4 @@
-"""Small charts: a sender's days, and how well probabilities held."""
+"""Small charts: a sender's days, a thickness against its norm, and how well probabilities held."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ from markupsafe import Markup
 
 from gateway.monitoring.quality import Bin
 from gateway.web.console.drawing.svg import Scale, path, picture, text, titled
+from ml.results import NormalRange
 
 
 def daily(counts: Sequence[int]) -> Markup:
@@ -15,6 +16,18 @@ def daily(counts: Sequence[int]) -> Markup:
         for day, count in enumerate(counts)
     ]
     return picture("plot daily", f"0 0 {10 * len(counts)} 30", "Messages a day, oldest first", parts)
+
+
+def against_normal(um: float, normal: NormalRange) -> Markup:
+    width = normal.high - normal.low
+    x = Scale(normal.low - width, normal.high + width / 2, 3, 77)
+    parts = [
+        path("baseline", "M0 5H80"),
+        path("fan", f"M{x(normal.low):.1f} 1H{x(normal.high):.1f}v8H{x(normal.low):.1f}z"),
+        f'<circle class="test" cx="{min(max(x(um), x.start), x.end):.1f}" cy="5" r="3.2"/>',
+    ]
+    label = f"{um:.0f} µm, where {normal.low:.0f} to {normal.high:.0f} is normal"
+    return picture("plot norm", "0 0 80 10", label, parts)
 
 
 def calibration(bins: Sequence[Bin], label: str) -> Markup:

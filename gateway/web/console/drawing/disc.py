@@ -41,6 +41,6 @@ def disc(eye: Eye, sectors: Sequence[Sector]) -> Markup:
         parts += [
             path(f"wedge s{index}", f"M{arc(_OUTER, start, end)}L{arc(_INNER, end, start)}z"),
             text(x, y - 1.4, letters, "letters"),
-            text(x, y + 3, f"{rnfl.um:.0f}" if rnfl else "", "thickness"),
+            text(x, y + 3, f"{rnfl:.0f}" if rnfl else "", "thickness"),
         ]
     return picture("field disc", "-31 -25 62 50", f"RNFL thickness by sector, {eye.side} eye", parts)

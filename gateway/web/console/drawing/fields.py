@@ -231,13 +231,12 @@ def deviations(pattern: Pattern, eye: Eye, values: Values, label: str) -> Markup
 
 
 def rates(
-    pattern: Pattern, eye: Eye, values: Values, bounds: Values, label: str, labelled: bool = True
+    pattern: Pattern, eye: Eye, values: Values, certain: Iterable[int], label: str, labelled: bool = True
 ) -> Markup:
-    """dB a year, shaded by speed. A point is boxed where its value in `bounds` is below zero."""
+    """dB a year, shaded by speed. The points in `certain` are boxed."""
     layout, present = _layout(pattern, eye), _present(pattern, values)
     shades = [(point, sum(round(rate, 1) <= edge for edge in _RATE_SHADES)) for point, rate in present]
     cells = _cells(layout, ((point, f"r{shade}") for point, shade in shades))
-    certain = [point for point, bound in _present(pattern, bounds) if bound < 0]
     over = path("certain", "".join(_square(*layout.places[p], layout.sizes[p] * 0.9) for p in certain))
     if labelled:
         labels = [
@@ -249,7 +248,9 @@ def rates(
 
 
 def regression(eye: Eye, fitted: Pointwise) -> Markup:
-    return rates(fitted.series.pattern, eye, fitted.rate, fitted.change, "Pointwise regression")
+    pattern = fitted.series.pattern
+    certain = [point for point, change in _present(pattern, fitted.change) if change < 0]
+    return rates(pattern, eye, fitted.rate, certain, "Pointwise regression")
 
 
 def by_sector(pattern: Pattern, eye: Eye, total_deviation: Values) -> Markup:

@@ -34,7 +34,7 @@ from gateway.web.fhir_api.query import (
     referring,
 )
 from ml.clinical.exams import Eye
-from ml.results import FlagCode, Model
+from ml.results import FlagCode, Model, Priority
 
 _Number = Annotated[int, Meta(ge=0, lt=2**31)]
 
@@ -57,6 +57,7 @@ def _target(text: str, site: Site) -> list[str]:
 
 EYE = coded("eye", {(f"{SYSTEMS}/eye", eye): eye for eye in Eye}, "OD, the right eye, or OS, the left")
 _FLAG = coded("flag", {(f"{SYSTEMS}/flag", code): code for code in FlagCode}, "A review flag")
+_PRIORITIES: dict[tuple[str | None, str], str] = {(f"{SYSTEMS}/priority", p): p.value for p in Priority}
 _UPDATED = Parameter("date", "updated", instants, "When the result last changed", datetime)
 _MODELS = Parameter(
     "reference", "bundle", _bundles, "The Device for a version of the models", target="Device"
@@ -144,6 +145,9 @@ class RiskAssessments(_Parts):
             "level", {(s, level): level for level, s in LEVEL_SYSTEMS.items()}, "The risk in a word"
         ),
         "flag": _FLAG,
+        "priority": coded(
+            "priority", _PRIORITIES, "The eye's priority: urgent, review, repeat, watch or stable"
+        ),
         "status": coded(
             "status",
             {
@@ -175,6 +179,11 @@ class Tasks(_Parts):
         ),
         "focus": referring("focus", "RiskAssessment", "The result with the most pressing flag"),
         "flag": _FLAG,
+        "priority": coded(
+            "task_priority",
+            {("http://hl7.org/fhir/request-priority", p): p for p in ("urgent", "routine")} | _PRIORITIES,
+            "The Task's own, urgent or routine; or the eye's, such as review or repeat",
+        ),
     }
 
     def render(self, version: Version, part: str, view: View) -> Json | None:
