@@ -133,7 +133,7 @@ def _md_forecast(
 ) -> Floats:
     """The network's forecast for a year ahead, carried on at the rate. The network gives the widths."""
     # Real eyes that have just fallen by a step stay down, but do not keep falling at that pace.
-    rate = (rate * (1 - 0.6 * held))[:, None]
+    rate = (rate - 0.75 * held * (rate + 0.6).clip(max=0))[:, None]
     change = rate * years / (1 + _SLOWING * np.abs(rate) * years)
     in_a_year = found.md_forecast[:, -2, 0]
     in_a_year = np.where(seen.confirmed, np.minimum(in_a_year, md[:, 0] + 0.5 * (1 - held)), in_a_year)

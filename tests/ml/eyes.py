@@ -3,8 +3,10 @@
 from datetime import date
 
 import numpy as np
+from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from ml.clinical.exams import Exam, Eye, History
+from ml.clinical.exams import MEASURES, Exam, Eye, History, Strategy
 from ml.clinical.grids import GRIDS, Pattern
 from ml.clinical.norms import normal
 from ml.simulate.cohort import day
@@ -45,3 +47,19 @@ def stable(tests=8, loss=0.0, **more):
 
 def codes(assessment):
     return {flag.code for flag in assessment.flags}
+
+
+@st.composite
+def any_exam(draw):
+    names = draw(st.sets(st.sampled_from(sorted(MEASURES)), max_size=3)) | draw(st.sets(st.just("md")))
+    values = {name: draw(st.floats(MEASURES[name].low, MEASURES[name].high)) for name in names}
+    exam = Exam(Eye.OD, day(draw(st.sampled_from([0, 0.003, 1, 2, 5, 40]))), values=values)
+    if pattern := draw(st.sampled_from([None, Pattern.P24_2, *Pattern])):
+        motif = draw(st.lists(st.sampled_from([None, None, -1.0, 15.0, 30.0, 55.0]), min_size=1, max_size=9))
+        points = {
+            draw(st.sampled_from(["sensitivity", "total_deviation"])): tuple(motif * 76)[
+                : len(GRIDS[pattern])
+            ]
+        }
+        return replace(exam, pattern=pattern, strategy=draw(st.none() | st.sampled_from(Strategy)), **points)
+    return exam

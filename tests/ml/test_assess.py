@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from ml.assess import assess
-from ml.clinical.exams import MEASURES, Exam, Eye, History, Strategy
+from ml.clinical.exams import Eye, History
 from ml.clinical.grids import BLIND_SPOT, GRIDS, Pattern
 from ml.clinical.indices import total_deviation
 from ml.errors import IsopterError
@@ -18,8 +18,7 @@ from ml.models.encode import encode
 from ml.results import Assessment, FlagCode, Interval, Level, Model, PointIntervals
 from ml.selection import select
 from ml.simulate import clinic, cohort, fields
-from ml.simulate.cohort import day
-from tests.ml.eyes import ARCUATE, codes, field, half_years, history, indices, reading, stable
+from tests.ml.eyes import ARCUATE, any_exam, codes, field, half_years, history, indices, reading, stable
 
 
 @pytest.fixture(scope="module")
@@ -62,8 +61,8 @@ def test_the_models_keep_to_their_device_and_never_wait_for_it(eyes, bundle):
     """The meta device has no values, so reading one fails there, as does mixing in a tensor on the CPU."""
     batch = encode([select(eye) for eye in eyes])
     with torch.inference_mode():
-        parts = ModelBundle.load(device="meta").predictor(batch, [1, 2])
-    expected = bundle.predictor.predict(batch, [1, 2])._asdict()
+        parts = ModelBundle.load(device="meta").predictor(batch, [1.0, 2.0])
+    expected = bundle.predictor.predict(batch, [1.0, 2.0])._asdict()
     assert {name: (part.device.type, part.dtype, part.shape) for name, part in parts.items()} == {
         name: ("meta", torch.float64, part.shape) for name, part in expected.items()
     }
@@ -74,7 +73,7 @@ def test_an_eye_with_points_gets_every_part(judge):
         [field(year, 2 * year * ARCUATE) for year in half_years(10)] + [field(1.1, stimulus_size=5)]
     )
     empty = [name for name in Assessment.__struct_fields__ if not getattr(found, name)]
-    assert empty == ["device_md", "absent"]
+    assert empty == ["device_md", "overall_md_rate", "ten_two", "structure", "absent"]
     assert min(found.sector_rates, key=lambda name: found.sector_rates[name].estimate) == "inferotemporal"
     assert "inferotemporal" in found.drivers[-1]
     rates = np.array(found.point_rates.estimate, float)
@@ -111,9 +110,12 @@ def test_total_deviations_alone_give_what_their_sensitivities_give(judge):
     assert judge(map(as_deviations, eye.exams)) == judge(eye.exams)
 
 
-@pytest.mark.parametrize("exam", [reading(0, iop=24), reading(0, rnfl_mean=85)])
-def test_without_a_field_there_is_only_a_risk_and_it_is_not_low(judge, exam):
-    found = judge([exam])
+def test_a_pressure_alone_gives_no_risk(judge):
+    assert set(judge([reading(0, iop=24)]).absent) == set(Model)
+
+
+def test_a_scan_alone_gives_only_a_risk_and_it_is_not_low(judge):
+    found = judge([reading(0, rnfl_mean=85)])
     assert set(found.absent) == {Model.PROGRESSION, Model.CENTRAL_FIELD}
     assert found.rapid_worsening.level is not Level.LOW
     assert (found.md_rate, found.forecast, found.next_test_months) == (None, [], 0)
@@ -155,22 +157,6 @@ def test_the_rates_interval_holds_the_true_rate_and_beats_regression(bundle):
 def test_a_horizon_beyond_the_models_is_refused(bundle, years):
     with pytest.raises(IsopterError, match="0 to 10"):
         assess([history(stable(1))], bundle, [years])
-
-
-@st.composite
-def any_exam(draw):
-    names = draw(st.sets(st.sampled_from(sorted(MEASURES)), max_size=3)) | draw(st.sets(st.just("md")))
-    values = {name: draw(st.floats(MEASURES[name].low, MEASURES[name].high)) for name in names}
-    exam = Exam(Eye.OD, day(draw(st.sampled_from([0, 0.003, 1, 2, 5, 40]))), values=values)
-    if pattern := draw(st.sampled_from([None, Pattern.P24_2, *Pattern])):
-        motif = draw(st.lists(st.sampled_from([None, None, -1.0, 15.0, 30.0, 55.0]), min_size=1, max_size=9))
-        points = {
-            draw(st.sampled_from(["sensitivity", "total_deviation"])): tuple(motif * 76)[
-                : len(GRIDS[pattern])
-            ]
-        }
-        return replace(exam, pattern=pattern, strategy=draw(st.none() | st.sampled_from(Strategy)), **points)
-    return exam
 
 
 @settings(max_examples=150)

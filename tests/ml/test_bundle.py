@@ -1,13 +1,15 @@
 import json
 from pathlib import Path
 
-import msgspec
+import numpy as np
 import pytest
 import torch
 
 from ml.assess import assess
 from ml.models.bundle import MANIFEST, WEIGHTS, BundleError, ModelBundle, pack, read_files
+from ml.models.encode import encode
 from ml.models.predictor import Predictor
+from ml.selection import select
 from tests.ml.eyes import ARCUATE, field, history, reading
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "bundle-1"
@@ -15,14 +17,14 @@ FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "bundle-1"
 
 def recorded_numbers(bundle):
     exams = [field(year, (8 + 2 * year) * ARCUATE) for year in range(5)]
-    (found,) = assess([history([*exams, reading(1, rnfl_mean=80, iop=21), reading(4, rnfl_mean=75)])], bundle)
-    parts = found.md_rate, found.vfi_rate, found.forecast[-1].md
+    eye = history([*exams, reading(1, rnfl_mean=80, iop=21), reading(4, rnfl_mean=75)])
+    # The networks' own outputs: how they are reconciled belongs to the release, and not to the bundle.
+    found = bundle.predictor.predict(encode([select(eye)]), [5.0])
+    risks = np.concatenate([found.progression, found.rapid_worsening, found.central_field])
     return {
-        "intervals": [value for part in parts for value in msgspec.structs.astuple(part)],
-        "risks": [
-            part.probability for part in (found.progression, found.rapid_worsening, found.central_field)
-        ],
-        "points": found.forecast[-1].sensitivity.estimate[10:18] + found.central_field.sensitivity.low[:8],
+        "intervals": np.concatenate([found.rate[0], found.vfi_rate[0], found.md_forecast[0, 0]]).round(2),
+        "risks": risks.clip(max=0.995),
+        "points": np.append(found.point_forecast[0, 0, 10:18, 0], found.central_points[0, :8, 1]).round(1),
     }
 
 
@@ -31,6 +33,11 @@ def test_a_bundle_of_format_1_still_gives_the_numbers_that_it_gave():
     recorded = json.loads((FORMAT_1 / "recorded.json").read_text())
     for name, values in recorded_numbers(ModelBundle.load(FORMAT_1)).items():
         assert values == pytest.approx(recorded[name], abs=1e-3)
+
+
+def test_a_bundle_of_format_1_gives_a_verdict():
+    eye = history([field(year, (8 + 2 * year) * ARCUATE) for year in range(6)])
+    assert assess([eye], ModelBundle.load(FORMAT_1))[0].priority == "review"
 
 
 def edited(**changes):

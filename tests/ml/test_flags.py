@@ -31,6 +31,13 @@ STORIES = {
     FlagCode.RAPID_WORSENING: (losing(2, 0.5 + 2 * ARCUATE), {}),
     FlagCode.ACCELERATION: (losing(2, tests=21, start=8), {}),
     FlagCode.PROGRESSION: (losing(2, ARCUATE), {}),
+    FlagCode.TEN_TWO_WORSENING: ([*stable(), *losing(2, tests=6, pattern=Pattern.P10_2)], {}),
+    FlagCode.ARTEFACT: ([*stable(), field(4, 20.0 * (Y == 21))], {}),
+    FlagCode.FOCAL_LOSS: ([*stable(), field(4, 20.0 * ((Y == 3) & (abs(X) == 3)))], {}),
+    FlagCode.WORSE_LEFT_OUT: ([*stable(), field(4, 8, stimulus_size=5)], {}),
+    FlagCode.MIXED_MD: ([*stable(), indices(4, -0.5)], {}),
+    FlagCode.NO_RECENT_FIELD: ([*stable(), reading(7, iop=15)], {}),
+    FlagCode.UNSETTLED: ([*stable(), field(4, 2.3)], {}),
     FlagCode.SUDDEN_CHANGE: ([*stable(), field(4, 6)], {}),
     FlagCode.CENTRAL_LOSS: (stable(8, 25.0 * ((Y > 0) & (X < 6))), {}),
     FlagCode.RNFL_THINNING: ([reading(year, rnfl_mean=95 - 3 * year) for year in half_years(8)], {}),
@@ -57,7 +64,9 @@ def test_every_flag_is_raised_by_the_eye_that_it_describes(judge, code):
     exams, more = STORIES[code]
     found = judge(exams, **more)
     assert code in codes(found)
-    assert [flag.code for flag in found.flags] == [code for code in FlagCode if code in codes(found)]
+    ranks = [flag.priority.rank if flag.priority else 0 for flag in found.flags]
+    assert ranks == sorted(ranks, reverse=True)
+    assert found.priority.rank == ranks[0]
 
 
 def test_a_stable_healthy_eye_raises_no_flag_and_waits_a_year(judge):
@@ -73,9 +82,12 @@ def test_a_stable_healthy_eye_raises_no_flag_and_waits_a_year(judge):
         (NASAL, TEMPORAL, "to the left in both eyes"),
         (TEMPORAL, NASAL, "to the right in both eyes"),
         (TEMPORAL * (Y > 0), TEMPORAL * (Y > 0), "temporal loss in both eyes"),
-        (TEMPORAL, None, "the other has no recent field"),
-        (NASAL, NASAL, None),
-        (NASAL, 0.0, None),
+        (TEMPORAL, None, "temporal loss in this eye"),
+        (TEMPORAL, 0.0, "temporal loss in this eye"),
+        (TEMPORAL, 35.0, "temporal loss in this eye"),
+        (NASAL, 0.0, "nasal loss in this eye"),
+        (NASAL * (Y > 0), NASAL * (Y > 0), None),
+        (14 + NASAL, 14 + NASAL, None),
         (25.0 * (Y > 0), 25.0 * (Y > 0), None),
     ],
 )
@@ -87,7 +99,8 @@ def test_loss_at_the_vertical_midline_is_judged_on_both_eyes(judge, own, other, 
 
 def test_eight_stable_years_do_not_hide_two_of_rapid_loss(judge):
     found = judge(losing(2, tests=21, start=8))
-    assert found.md_rate.estimate > -0.5
+    assert found.overall_md_rate.estimate > -0.5
+    assert found.md_rate == found.recent_md_rate
     assert found.recent_md_rate.low < -2 < found.recent_md_rate.high < -1
     assert found.rapid_worsening.level is Level.HIGH
     assert "lately" in found.summary
@@ -145,7 +158,9 @@ def test_a_recent_10_2_answers_the_call_for_one(judge):
 
 def test_worsening_10_2s_are_not_hidden_by_stable_24_2s(judge):
     found = judge([*stable(10), *losing(1.2, tests=9, pattern=Pattern.P10_2)])
-    assert FlagCode.CENTRAL_LOSS in codes(found)
+    assert FlagCode.TEN_TWO_WORSENING in codes(found)
+    assert found.ten_two.measured.md_slope.low < -1.2 < found.ten_two.measured.md_slope.high
+    assert found.ten_two.progression.level is Level.HIGH
     assert found.summary.startswith("The measured 10-2s are worsening")
 
 

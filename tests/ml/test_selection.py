@@ -23,7 +23,7 @@ def reasons(assessment):
     ],
 )
 def test_a_field_that_is_left_out_changes_no_number_and_is_named(judge, odd, reason):
-    without, found = judge(stable()), judge([*stable(), field(4, 9, **odd)])
+    without, found = judge(stable()), judge([*stable(), field(4, -3, **odd)])
     assert (found.md_rate, found.forecast, found.last_test) == (without.md_rate, without.forecast, day(3.5))
     assert [(test.day, test.reason) for test in found.left_out] == [(day(4), reason)]
     assert any(flag.code is FlagCode.TEST_LEFT_OUT and "newest" in flag.text for flag in found.flags)
@@ -77,12 +77,21 @@ def test_an_eye_whose_exams_are_all_excluded_gets_no_numbers(judge):
 
 
 @pytest.mark.parametrize("switch", [3, 5, 7])
-def test_a_switch_between_the_devices_md_and_ours_is_no_trend(judge, switch):
+def test_fields_with_points_and_with_md_alone_are_one_series(judge, switch):
     years = half_years(10)
-    found = judge([*map(field, years[:switch]), *(indices(year, -4.0) for year in years[switch:])])
-    assert found.md_rate.low < 0 < found.md_rate.high
-    assert set(reasons(found)) == {Reason.OTHER_MD}
-    assert found.last_field == day(years[-1])
+    found = judge([*map(field, years[:switch]), *(indices(year, -0.2) for year in years[switch:])])
+    assert (found.fields_used, found.left_out, found.priority) == (10, [], "stable")
+    assert (found.measured.md, found.last_field, found.last_points) == (
+        -0.2,
+        day(4.5),
+        day(years[switch - 1]),
+    )
+
+
+def test_a_field_with_both_kinds_of_md_joins_their_scales(judge):
+    found = judge([*stable(5), field(2.5, md=-4.0), *(indices(year, -4.0) for year in (3, 3.5, 4))])
+    assert abs(found.measured.md_slope.estimate) < 0.1
+    assert (found.flags, found.priority) == ([], "stable")
 
 
 def test_the_devices_md_is_followed_when_every_field_has_one(judge):
