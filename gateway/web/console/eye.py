@@ -20,7 +20,8 @@ from ml.clinical.grids import Pattern
 from ml.clinical.indices import SEVERELY_DEPRESSED_MD
 from ml.clinical.norms import normal
 from ml.clinical.series import Source, is_standard
-from ml.clinical.trends import Trend, oct_trends
+from ml.clinical.trends import Trend, device_trends, oct_trends
+from ml.models.encode import encode
 from ml.results import Assessment, Interval
 from ml.selection import SCAN_REASONS, Reason, select
 
@@ -118,12 +119,8 @@ class EyeView:
 
     @property
     def staged(self) -> Test | None:
-        """The test whose MD the result gives. False positives flatter a field, so alone it grades nothing."""
-        measured = self.assessment and self.assessment.measured
-        if not measured or self.selection.only_unreliable:
-            return None
-        graded = [test for test in self.tests if test.exam.day == measured.date and test.field.stage]
-        return min(reversed(graded), key=lambda test: test.left_out is not None, default=None)
+        """False positives flatter a field, so an eye with no reliable one has no stage."""
+        return None if self.selection.only_unreliable else self.latest
 
     @property
     def pictured(self) -> Test | None:
@@ -156,7 +153,18 @@ class EyeView:
         if self.selection.scale is Pattern.P10_2:
             trends = self.analysis.central_md if measure == "md" else []
         same = (trend for trend in trends if (trend.source is Source.DEVICE) == self.selection.device_md)
-        return next(same, trends[0] if trends else None)
+        own = next(same, trends[0] if trends else None)
+        if measure == "md" and len(own.exams if own else ()) < len(self.selection.fields):
+            return self._mixed_md
+        return own
+
+    @cached_property
+    def _mixed_md(self) -> Trend | None:
+        """Where no one source has every field, the very MDs that the models read."""
+        chosen = self.selection
+        read = zip(chosen.fields, encode([chosen]).tests.md.tolist(), strict=True)
+        exams = [replace(exam, pattern=chosen.scale, values={"md": md}) for exam, md in read]
+        return next(iter(device_trends(exams)), None)
 
     def off_trend(self, measure: str) -> list[tuple[date, float, str]]:
         """The left-out tests that can be drawn on this trend's axis, each with its value and why."""
