@@ -33,7 +33,7 @@ def test_discovery_asks_for_the_patient_and_needs_a_token(clinic):
 def test_each_eye_gets_a_card_the_more_pressing_first(clinic):
     patient = clinic.admit([*falling(0), *falling(eye=Eye.OS)])
     worse, stable = call(clinic, patient.number).json()["cards"]
-    assert worse["summary"].startswith("Left eye: Likely worsening") and len(worse["summary"]) < 140
+    assert worse["summary"].startswith("Left eye, review: Likely worsening") and len(worse["summary"]) < 140
     assert (worse["indicator"], stable["indicator"]) == ("warning", "info")
     assert "**Rapid worsening.**" in worse["detail"]
     assert worse["links"] == [
