@@ -214,8 +214,9 @@ def select(history: History) -> Selection:
 
     scans, others = _scans(history, others, left_out)
     fields = _since_baseline(history, fields, left_out)
-    only_unreliable = bool(fields) and not any(map(is_reliable, fields))
-    if not only_unreliable:
+    reliable = sum(map(is_reliable, fields))
+    only_unreliable = bool(fields) and not reliable
+    if 0 < reliable < len(fields):
         usable = fields
         fields = _keep(
             usable,

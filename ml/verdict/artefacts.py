@@ -49,8 +49,10 @@ def shape(seen: Signs) -> tuple[str, str] | None:
     below = (fell & (WIDE[:, 1] < 0)).any() or fell[WIDE[:, 0] > 15].any()
     if inner and below and fell[_EDGE].sum() >= max(5, 0.3 * (could & _EDGE).sum()):
         return "a lens rim", "Centre the trial lens close to the eye"
+    if seen.deep_falls < 10 or change[_FIRST_POINTS].mean() <= -8:
+        return None
     spared = change[_FIRST_POINTS] - np.array([np.median(change[around]) for around in _AROUND])
-    if np.sort(spared)[1] >= 4 and spared.mean() >= 5 and change[_FIRST_POINTS].mean() > -8:
+    if np.sort(spared)[1] >= 4 and spared.mean() >= 5:
         return (
             "a cloverleaf",
             "The patient stopped responding after the first points: rest and encourage them",

@@ -1,17 +1,12 @@
-"""The rules for flags that say that an eye has changed. Each text says what was seen and what to do."""
+"""The rules for changes in the trend's fields. Each text says what was seen and what to do."""
 
-from itertools import groupby
 from math import hypot
-from statistics import median
 
 from ml.clinical.exams import Operation
-from ml.clinical.grids import Pattern
-from ml.clinical.trends import ESTABLISHED_TESTS
 from ml.models.central_field.result import LIKELY_DEFECT
 from ml.models.confirmation import SUDDEN_DB
 from ml.models.estimates import Cluster, Estimates
 from ml.results import FlagCode, Priority
-from ml.selection import OTHER_SCALES, RECENT_FIELD_DAYS, own_md
 from ml.verdict.rules import Evidence, Raised, rule
 from ml.verdict.wording import percent, rate_text
 
@@ -20,25 +15,24 @@ from ml.verdict.wording import percent, rate_text
 SUSPECTED = {0: 1.0, 1: 1.0, 2: 1.0, 3: 0.8, 4: 0.75, 5: 0.7, 6: 0.65, 7: 0.6, 8: 0.55}
 SUSPECTED_IN_LONG_SERIES = 0.52
 FIXATION_DEG = 10
-LEFT_OUT_WORSE_DB = 4.0  # other tests and perimeters read a dB or two apart in the same eye
 RAPID_FLAG = 0.2  # over three times the share of all eyes that worsen rapidly
 DEEP_CENTRAL_DB = -12.0
 RNFL_THINNING_UM = -0.8  # a year; ageing takes 0.2 to 0.5
 
 
-def _suspected(found: Estimates, fields: int) -> bool:
+def is_suspected(found: Estimates, fields: int) -> bool:
     """A trend that rests on the newest field. A sudden fall or a new scotoma has a flag of its own."""
     limit = SUSPECTED.get(fields, SUSPECTED_IN_LONG_SERIES)
     return found.unconfirmed_chance >= limit and found.progression >= 0.5
 
 
-def _fall(found: Estimates) -> str:
+def fall_text(found: Estimates) -> str:
     return f" The newest two fields are both {found.fall:.1f} dB or more below the earlier ones." * (
         found.fall > 0
     )
 
 
-def _where(cluster: Cluster) -> str:
+def place_text(cluster: Cluster) -> str:
     if hypot(cluster.x, cluster.y) < FIXATION_DEG:
         return f"within {FIXATION_DEG} degrees of fixation, {'above' if cluster.y > 0 else 'below'} it"
     return f"in the {'upper' if cluster.y > 0 else 'lower'} {'temporal' if cluster.x > 0 else 'nasal'} field"
@@ -81,47 +75,21 @@ def _acceleration(eye: Evidence) -> Raised | None:
 def _progression(eye: Evidence) -> Raised | None:
     found, chance = eye.found, percent(eye.found.progression)
     if found.confirmed:
-        text = f"Progression is likely ({chance}).{_fall(found)} Review the fields and the target pressure."
+        text = (
+            f"Progression is likely ({chance}).{fall_text(found)} Review the fields and the target pressure."
+        )
         return Raised(text, Priority.REVIEW, "Likely worsening")
-    if _suspected(found, len(eye.chosen.fields)):
+    if is_suspected(found, len(eye.chosen.fields)):
         text = f"Progression is more likely than not ({chance}), but is not confirmed. Repeat the field."
         return Raised(text, Priority.REPEAT, "Possibly worsening")
     return None
-
-
-def _side_series(found: Estimates, fields: int, name: str) -> Raised | None:
-    """The series that the trend does not follow is judged as the trend's own is."""
-    scotoma = found.cluster and f"new loss of {found.cluster.depth:.0f} dB {_where(found.cluster)}"
-    if found.confirmed:
-        return Raised(
-            f"The {name}s are worsening at {rate_text(found.rate)}, to an MD of {found.newest:+.1f} dB."
-            f"{_fall(found)}{f' They show {scotoma}.' if scotoma else ''} Review them and the treatment.",
-            Priority.REVIEW,
-        )
-    if found.sudden > 0 or scotoma or _suspected(found, fields):
-        seen = scotoma or f"an MD of {found.newest:+.1f} dB, after {found.previous:+.1f}"
-        return Raised(
-            f"The newest {name} shows {seen}. Repeat it.", Priority.REPEAT, f"The newest {name} is worse"
-        )
-    slope = found.plain_slope.estimate if found.plain_slope else 0
-    if found.progression >= 0.5 or (slope <= -0.5 and not found.calm) or found.previous - found.newest >= 2:
-        text = f"The {name}s may be worsening ({percent(found.progression)}). Keep testing with them."
-        return Raised(text, Priority.WATCH, f"The {name}s may be worsening", months=6)
-    return None
-
-
-@rule(FlagCode.TEN_TWO_WORSENING)
-def _ten_two_worsening(eye: Evidence) -> Raised | None:
-    if eye.found.beside is None or eye.chosen.scale is Pattern.P10_2:
-        return None
-    return _side_series(eye.found.beside, len(eye.chosen.beside), "measured 10-2")
 
 
 @rule(FlagCode.FOCAL_LOSS)
 def _focal_loss(eye: Evidence) -> Raised | None:
     if not (cluster := eye.found.cluster):
         return None
-    seen = f"There is new loss of up to {cluster.depth:.0f} dB {_where(cluster)}"
+    seen = f"There is new loss of up to {cluster.depth:.0f} dB {place_text(cluster)}"
     if cluster.confirmed:
         return Raised(f"{seen}, in both of the newest two fields. Review the treatment.", Priority.REVIEW)
     central = hypot(cluster.x, cluster.y) < FIXATION_DEG
@@ -130,40 +98,6 @@ def _focal_loss(eye: Evidence) -> Raised | None:
         Priority.REPEAT,
         f"New {'loss by fixation' if central else 'focal loss'} that needs confirming",
         months=2,
-    )
-
-
-@rule(FlagCode.WORSE_LEFT_OUT)
-def _worse_left_out(eye: Evidence) -> Raised | None:
-    """Leaving a field out of the trend must not hide it, nor a change of perimeter hide a fall."""
-    chosen, found, history = eye.chosen, eye.found, eye.chosen.history
-    if found.beside and chosen.scale is Pattern.P10_2:
-        recent = (chosen.fields[-1].day - chosen.beside[-1].day).days <= RECENT_FIELD_DAYS
-        if recent and (raised := _side_series(found.beside, len(chosen.beside), "wide field")):
-            return raised
-    unlike = {(test.exam, test.day) for test in chosen.left_out if test.reason in OTHER_SCALES}
-    if not (unlike and chosen.fields):
-        return None
-    trend = [(exam.day, own_md(history, exam), True) for exam in chosen.fields]
-    apart = [
-        (exam.day, own_md(history, exam), False)
-        for exam in history.exams
-        if (exam.id, exam.day) in unlike and exam.pattern not in (None, Pattern.P10_2)
-        if not any(exam is used for used in chosen.fields)
-    ]
-    tests = sorted((test for test in trend + apart if test[1] is not None), key=lambda test: test[0])
-    runs = [[md or 0.0 for _, md, _ in run] for _, run in groupby(tests, key=lambda test: test[2])]
-    if len(runs) < 2 or (tests[-1][2] and len(runs[-1]) >= ESTABLISHED_TESTS):
-        return None
-    before = median(runs[-2][-3:])
-    falls = [before - md >= LEFT_OUT_WORSE_DB for md in runs[-1][-2:]]
-    if not falls[-1]:
-        return None
-    twice = falls == [True, True]
-    return Raised(
-        f"MD was {before:+.1f} dB, and read {runs[-1][-1]:+.1f} on {tests[-1][0]} in another kind of test. "
-        + ("Two fields show this fall: review them." if twice else "Repeat the eye's usual field."),
-        Priority.REVIEW if twice else Priority.REPEAT,
     )
 
 

@@ -93,10 +93,10 @@ def _loss(history: History, td: Floats, fellow: Floats | None) -> Loss | None:
     return _in_one_eye(_steps(field - baseline, best - baseline, SPARED_DB / 2), NEW_NASAL_DB)
 
 
-def _junctional(eye: Evidence, fellow: Floats | None) -> str | None:
+def _junctional(fellow: Floats | None) -> str | None:
     """Where the optic nerve meets the chiasm, one eye loses its centre and the other its temporal side."""
     other = None if fellow is None else _in_one_eye(_steps(fellow, fellow, SPARED_DB), NASAL_DB)
-    if not (other and other.temporal and max(eye.found.step, eye.found.sudden) >= JUNCTIONAL_FALL_DB):
+    if not (other and other.temporal):
         return None
     return (
         f"This eye has newly lost sight, and the other has temporal loss at the vertical midline. {_URGENTLY}"
@@ -120,11 +120,12 @@ def _years_unchanged(loss: Loss, seen: Signs) -> float | None:
 @rule(FlagCode.POSSIBLY_NEUROLOGICAL)
 def _neurological(eye: Evidence) -> str | Raised | None:
     history, seen = eye.chosen.history, eye.seen
-    if seen.midline_step < BOTH_EYES_DB and not max(eye.found.step, eye.found.sudden) >= JUNCTIONAL_FALL_DB:
+    fell = max(eye.found.step, eye.found.sudden) >= JUNCTIONAL_FALL_DB
+    if not (seen.midline_step >= BOTH_EYES_DB or (fell and history.fellow)):
         return None
     fellow = _fellows_field(history, eye.chosen.fields[-1].day)
-    if not seen.has_points:
-        return _junctional(eye, fellow)
+    if seen.midline_step < BOTH_EYES_DB:
+        return _junctional(fellow)
     if history.baseline:  # a new baseline does not make an old loss new
         (whole,) = signs.read(encode([select(replace(history, baseline=None))]))
         seen = whole if whole.has_points else seen
@@ -135,7 +136,7 @@ def _neurological(eye: Evidence) -> str | Raised | None:
         if loss and loss.depth(seen.td[-1]) > loss.depth(seen.td[-2]) + 2:
             loss = None
     if loss is None:
-        return _junctional(eye, fellow)
+        return _junctional(fellow) if fell else None
     finding = f"There is {loss.name} that respects the vertical midline, which glaucoma does not."
     if (years := _years_unchanged(loss, seen)) is None:
         return f"{finding} {_URGENTLY}"

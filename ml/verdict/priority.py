@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ml.results import Flag, FlagCode, Priority
-from ml.verdict import artefacts, caveats, changes, midline  # noqa: F401 - importing a module registers its rules
+from ml.verdict import artefacts, caveats, changes, midline, outside_trend  # noqa: F401 - importing a module registers its rules
 from ml.verdict.rules import RULES, Evidence, Raised
 
 if _missing := set(FlagCode) - RULES.keys():
