@@ -1,7 +1,6 @@
 """The everyday words for eyes, sex, test patterns, strategies and eye surgery. None means not stated."""
 
 import re
-from functools import lru_cache
 from typing import TypeVar
 
 from gateway.record.findings import Unreadable
@@ -79,7 +78,6 @@ def eyes(text: str) -> tuple[Eye, ...]:
     return tuple(eye for eye, phrase in _EYES.items() if phrase.search(said))
 
 
-@lru_cache(maxsize=256)
 def eye(text: str) -> Eye | None:
     """The one eye that a word or phrase names."""
     named = eyes(text)

@@ -50,7 +50,6 @@ def plain(cell: str) -> str:
     return "" if text.lower() in _EMPTY else text
 
 
-@lru_cache(maxsize=2**15)
 def patient_number(text: str) -> str:
     if re.fullmatch(r"\d(?:[.,]\d+)?e\+\d+", text, re.I):
         raise Unreadable(f"a spreadsheet has rounded {text}; format the column as text and export it again")
@@ -85,7 +84,6 @@ def age(text: str) -> float:
     return years
 
 
-@lru_cache(maxsize=64)
 def pattern(text: str) -> Pattern:
     mangled = next((p for p, dates in _PATTERNS_AS_DATES.items() if dates.fullmatch(text)), None)
     if found := mangled or synonyms.pattern(text):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import date, timedelta
 from enum import StrEnum
-from functools import lru_cache
 from pathlib import Path
 
 from msgspec import Struct
@@ -218,7 +217,6 @@ class _Survey:
         return _UWHVF_START + timedelta(round((cells.age(age) - self._first_ages[patient]) * DAYS_PER_YEAR))
 
 
-@lru_cache(maxsize=4096)
 def _test(kind: Kind | None, eye: str, time: str | None, pattern: str | None) -> int:
     """What tells a row from the patient's others of that date."""
     clock = grid = None

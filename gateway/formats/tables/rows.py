@@ -88,7 +88,6 @@ def _list(titles: list[str]) -> str:
     return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(run) for run in runs.values())
 
 
-@lru_cache(maxsize=64)
 def _is_eye(text: str) -> bool:
     return len(synonyms.eyes(text)) == 1
 
