@@ -1,20 +1,69 @@
-"""Each format's reader, for code that meets more than one format."""
+"""The table of formats, for code that meets more than one."""
 
-from importlib import import_module
-from typing import Protocol
+import re
+from pathlib import Path
 
+from gateway.formats import fhir, tables
+from gateway.formats.adapter import Adapter, Reader
+from gateway.formats.dicom.adapter import DicomAdapter
+from gateway.formats.fhir.adapter import FhirAdapter
+from gateway.formats.hl7.adapter import Hl7Adapter
+from gateway.formats.tables.adapter import TableAdapter
 from gateway.record.messages import Format, Reading
 from gateway.settings import Settings
 
-_PACKAGES = {Format.HL7: "hl7", Format.FHIR: "fhir", Format.DICOM: "dicom", Format.TABLE: "tables"}
+FORMATS: dict[Format, Adapter] = {
+    Format.HL7: Hl7Adapter(
+        label="HL7",
+        suffixes=(".hl7", ".er7"),
+        opening=rb"(?:\xef\xbb\xbf)?[\s\0]*(?:MSH|FHS|BHS)\W",
+        download_suffix="hl7",
+        names_authority=True,
+    ),
+    Format.FHIR: FhirAdapter(
+        label="FHIR JSON",
+        suffixes=fhir.SUFFIXES,
+        opening=rb"(?:\xef\xbb\xbf)?[\s\[]*\{",
+        download_suffix="json",
+        names_authority=True,
+    ),
+    Format.DICOM: DicomAdapter(
+        label="DICOM",
+        suffixes=(".dcm",),
+        opening=rb".{128}DICM",
+        download_suffix="dcm",
+        names_authority=False,
+    ),
+    Format.TABLE: TableAdapter(
+        label="CSV or a workbook",
+        suffixes=(".csv", ".tsv", ".tab", *tables.WORKBOOKS),
+        opening=None,
+        download_suffix="json",
+        names_authority=False,
+    ),
+}
+if _missing := [format.name for format in Format if format not in FORMATS]:
+    raise LookupError(f"these formats have no entry in FORMATS: {', '.join(_missing)}")
 
 
-class Reader(Protocol):
-    def read(self, body: bytes) -> Reading: ...
+def format_of(path: Path) -> Format | None:
+    """By the file's name or, since engines and perimeters often name files as they like, its first bytes."""
+    for format, adapter in FORMATS.items():
+        if path.suffix.lower() in adapter.suffixes:
+            return format
+    with path.open("rb") as file:
+        start = file.read(1024)
+    matches = [
+        (match.end(), format)
+        for format, adapter in FORMATS.items()
+        if adapter.opening and (match := re.match(adapter.opening, start, re.DOTALL))
+    ]
+    # The longest match wins, since a DICOM preamble may begin like any other file.
+    return max(matches)[1] if matches else None
 
 
 class Readers:
-    """A reader is loaded when its format is first met: a CSV file should not wait for the FHIR models."""
+    """Each format's reader, loaded when the format is first met."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -22,8 +71,7 @@ class Readers:
 
     def of(self, format: Format) -> Reader:
         if format not in self._readers:
-            module = import_module(f"gateway.formats.{_PACKAGES[format]}.reader")
-            self._readers[format] = module.Reader(self._settings)
+            self._readers[format] = FORMATS[format].reader(self._settings)
         return self._readers[format]
 
     def read(self, format: Format, body: bytes) -> Reading:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from msgspec import Struct, field
 
-from gateway.formats.registry import Readers
+from gateway.formats.registry import FORMATS, Readers
 from gateway.ingest.revised_rows import Revisions, mends, row_report
 from gateway.record.messages import Arrival, Format, State
 from gateway.runtime.batches import batches
@@ -59,7 +59,7 @@ class Import:
         self.tally.unnamed = any(
             fact.patient.authority == self._unchosen
             for arrival in batch
-            if arrival.format in (Format.TABLE, Format.DICOM)
+            if not FORMATS[arrival.format].names_authority
             for fact in arrival.reading.facts
         )
         if (

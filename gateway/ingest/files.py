@@ -1,41 +1,26 @@
 """Files and folders in any input format, read as the gateway reads messages."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
-from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
 import msgspec
 
-from gateway.formats.registry import Readers
+from gateway.formats.adapter import FileContext, Messages
+from gateway.formats.registry import FORMATS, Readers, format_of
 from gateway.formats.tables import files as tables
 from gateway.formats.tables.files import Spelling
 from gateway.formats.tables.records import Records, cells
 from gateway.ingest.revised_rows import Revisions
 from gateway.record.chart import Chart, fold
 from gateway.record.facts import Fact
-from gateway.record.messages import Arrival, Format, Reading
+from gateway.record.messages import Arrival, Format
 from gateway.settings import Settings
 from ml.clinical.exams import History
 from ml.errors import IsopterError
 
 Tell = Callable[[str], None]
-Messages = Iterator[tuple[str, bytes, Reading]]  # where each is in its file, its body, and how it reads
-
-_SUFFIXES = {
-    **dict.fromkeys(tables.SUFFIXES, Format.TABLE),
-    **dict.fromkeys((".hl7", ".er7"), Format.HL7),
-    **dict.fromkeys((".json", ".ndjson", ".jsonl"), Format.FHIR),
-    ".dcm": Format.DICOM,
-}
-# For files whose names do not tell, as those of engines and perimeters often do not.
-_OPENINGS = {
-    Format.DICOM: re.compile(rb".{128}DICM", re.DOTALL),
-    Format.HL7: re.compile(rb"(?:\xef\xbb\xbf)?[\s\0]*(?:MSH|FHS|BHS)\W"),
-    Format.FHIR: re.compile(rb"(?:\xef\xbb\xbf)?[\s\[]*\{"),
-}
 
 
 class UnreadInput(IsopterError):
@@ -76,22 +61,28 @@ class Files:
                         yield from self._find(entry, named=False)
             elif path.exists() and not path.is_file():
                 self._fail(f"{path}: this is a pipe, a device or a link to a folder; name a file or folder")
-            elif format := _format(path):
+            elif format := format_of(path):
                 yield path, format
-            elif named:
+            elif named or path.suffix.lower() == ".txt":
                 yield path, Format.TABLE
             else:
-                self._notify(f"{path}: not read: it is not HL7, FHIR JSON, DICOM, CSV or a workbook")
+                labels = ", ".join(adapter.label for adapter in FORMATS.values())
+                self._notify(f"{path}: not read: it is not {labels}")
         except OSError as error:
             self._fail(f"{path}: {error.strerror}")
 
     def arrivals(self, path: Path, format: Format) -> Iterator[Arrival]:
         """The file's messages, held ones included."""
-        return self._arrivals(str(path), format, self._messages(path, format))
+        context = self._context(format, lambda notice: self._notify(f"{path}: {notice}"))
+        return self._arrivals(str(path), format, FORMATS[format].read_file(path, context))
+
+    def _context(self, format: Format, notify: Tell) -> FileContext:
+        reader = self.readers.of(format)
+        return FileContext(settings=self._settings, reader=reader, spelling=self._spelling, notify=notify)
 
     def _arrivals(self, name: str, format: Format, messages: Messages) -> Iterator[Arrival]:
         for where, body, reading in self._until_fault(name, messages):
-            arrival = Arrival(format, body, reading, ", ".join(filter(None, (name, where))))
+            arrival = Arrival(format, body, reading, origin=", ".join(filter(None, (name, where))))
             if reading.problems:
                 self._fail(f"{arrival.origin}: {'; '.join(map(str, reading.problems))}")
             yield arrival
@@ -107,24 +98,6 @@ class Files:
         if fault:
             self._fail(f"{name}: {fault}")
 
-    def _messages(self, path: Path, format: Format) -> Messages:
-        if format is Format.FHIR:
-            # Only reading a resource shows what it refers to, which its body must hold.
-            from gateway.formats.fhir.files import read
-
-            return read(path, self._settings)
-        if format is Format.TABLE:
-            bodies = tables.split(
-                path, self._settings, self._spelling, lambda notice: self._notify(f"{path}: {notice}")
-            )
-        else:
-            bodies = import_module(f"gateway.formats.{format}.files").split(path, self._settings)
-        return self._read(format, bodies)
-
-    def _read(self, format: Format, bodies: Iterator[tuple[str, bytes]]) -> Messages:
-        reader = self.readers.of(format)
-        return ((where, body, reader.read(body)) for where, body in bodies)
-
     def charts(self, paths: Iterable[Path]) -> list[Chart]:
         """The charts that importing these files, in this order, would make."""
         return self._fold(arrival for found in self.find(paths) for arrival in self.arrivals(*found))
@@ -134,7 +107,8 @@ class Files:
         bodies = tables.split_sheets(
             lambda: [("", cells(table))], self._settings, self._spelling, self._notify
         )
-        return self._fold(self._arrivals("exams", Format.TABLE, self._read(Format.TABLE, bodies)))
+        messages = self._context(Format.TABLE, self._notify).read(bodies)
+        return self._fold(self._arrivals("exams", Format.TABLE, messages))
 
     def _fold(self, arrivals: Iterable[Arrival]) -> list[Chart]:
         revisions = Revisions(self.readers.of(Format.TABLE), datetime.now(UTC))
@@ -161,12 +135,3 @@ def read_histories(paths: Iterable[Path | str], settings: Settings) -> list[tupl
     """Each eye's history with its patient's number. Anything unreadable is an error."""
     charts = Files(settings).charts(map(Path, paths))
     return [(chart.patient.number, history) for chart in charts for history in chart.histories()]
-
-
-def _format(path: Path) -> Format | None:
-    if format := _SUFFIXES.get(path.suffix.lower()):
-        return format
-    with path.open("rb") as file:
-        opening = file.read(1024)
-    found = next((format for format, pattern in _OPENINGS.items() if pattern.match(opening)), None)
-    return found or (Format.TABLE if path.suffix.lower() == ".txt" else None)

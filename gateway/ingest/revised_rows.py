@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from gateway.formats.registry import Reader
+from gateway.formats.adapter import Reader
 from gateway.formats.tables.reader import Row, decode, encode
 from gateway.record.exam_matching import is_retest
 from gateway.record.facts import ExamReport, Unread

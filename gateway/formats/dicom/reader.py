@@ -3,7 +3,7 @@
 import logging
 import re
 import warnings
-from datetime import UTC, date, timedelta
+from datetime import UTC, date
 from io import BytesIO
 
 from pydicom import Dataset
@@ -16,11 +16,10 @@ from gateway.formats.dicom.elements import day, first, moment, text
 from gateway.formats.dicom.settings import LARGEST_OBJECT, OPV, DicomSettings
 from gateway.record.facts import UNDATED, ExamReport, Unread
 from gateway.record.findings import Findings, Unreadable
-from gateway.record.identity import Authorities, PatientId, Person
+from gateway.record.identity import Authorities, PatientId, Person, birth_from_age
 from gateway.record.messages import Problem, Reading
 from gateway.settings import Settings
 from gateway.terminology import synonyms
-from ml.clinical.exams import DAYS_PER_YEAR
 
 # The last tag of each part: what the object is, whose it is, and what was measured.
 _CLASS, _HEADER, _MEASUREMENTS = 0x0008_0018, 0x0020_FFFF, 0x0040_FFFF
@@ -136,7 +135,7 @@ def _person(data: Dataset, tested: date) -> Person:
     family, _, others = text(data, "PatientName").partition("=")[0].partition("^")
     born, estimate = day(data, "PatientBirthDate"), None
     if born is None and (age := re.fullmatch(r"([0-9]{3})Y", text(data, "PatientAge"))):
-        estimate = tested - timedelta(int(age[1]) * DAYS_PER_YEAR)
+        estimate = birth_from_age(tested, int(age[1]))
     return Person(
         family or None,
         others.partition("^")[0] or None,

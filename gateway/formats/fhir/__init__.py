@@ -1,1 +1,3 @@
 """FHIR R4."""
+
+SUFFIXES = ".json", ".ndjson", ".jsonl"

@@ -1,1 +1,3 @@
 """CSV and Excel tables of exams."""
+
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")

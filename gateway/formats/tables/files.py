@@ -14,14 +14,13 @@ from gateway.formats.tables.cells import AmbiguousDate, DateOrder
 from gateway.formats.tables.columns import TableError
 from gateway.formats.tables.reader import Row, encode
 from gateway.formats.tables.rows import ONE_CELL_OVER, UWHVF, Notify, rows
-from gateway.formats.tables.sheets import WORKBOOKS, Cells, sheets
+from gateway.formats.tables.sheets import Cells, sheets
 from gateway.record.findings import DEFAULT_PATTERN, Unreadable
 from gateway.record.identity import birth_from_age
 from gateway.settings import Settings
 from gateway.terminology import synonyms
 from ml.clinical.exams import DAYS_PER_YEAR, MEASURES, Kind
 
-SUFFIXES = WORKBOOKS | {".csv", ".tsv", ".tab"}
 _PERCENTAGES = [name for name, measure in MEASURES.items() if measure.unit == "%"]
 _UWHVF_START = date(2000, 1, 3)
 Sheets = Callable[[], Iterable[tuple[str, Cells | None]]]
@@ -56,11 +55,8 @@ class Spelling(Struct, frozen=True):
             raise TableError(f"{encoding!r} is not an encoding, such as cp1252 or utf-16") from None
 
 
-def split(
-    path: Path, settings: Settings, spelling: Spelling | None = None, notify: Notify = lambda notice: None
-) -> Iterator[tuple[str, bytes]]:
+def split(path: Path, settings: Settings, spelling: Spelling, notify: Notify) -> Iterator[tuple[str, bytes]]:
     """Where each row is, and its body. Raises TableError before the first row if the table is ambiguous."""
-    spelling = spelling or Spelling()
     return split_sheets(lambda: sheets(path, spelling.encoding), settings, spelling, notify)
 
 

@@ -18,10 +18,9 @@ from python_calamine import (
     SheetVisibleEnum,
 )
 
-from gateway.formats.tables import extent
+from gateway.formats.tables import WORKBOOKS, extent
 from gateway.formats.tables.columns import TableError, read_header
 
-WORKBOOKS = frozenset({".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"})
 HEADER_WITHIN_ROWS = 50
 _LONGEST_LINE = 2**20
 Cells = Iterator[tuple[str, list[str]]]  # where each row is, and its cells

@@ -6,10 +6,11 @@ from typing import Annotated
 from fastapi import APIRouter, Form, HTTPException, Query, Request, Response
 from msgspec.structs import replace
 
+from gateway.formats.registry import FORMATS
 from gateway.ingest.replay import Change, Replay
 from gateway.record.corrections import about
 from gateway.record.facts import ExamReport, Fact, Merge, Unread
-from gateway.record.messages import Format, State
+from gateway.record.messages import State
 from gateway.store import charts, messages, traffic
 from gateway.store.database import Database, StoreUnavailable
 from gateway.store.messages import Message, Selection
@@ -106,9 +107,8 @@ def show(request: Request, gateway: Context, caller: Reader, number: Id, explain
         message=message,
         body=None if body is None else raw.readable(message.format, body, message.cause),
         reply=message.reply and raw.readable(message.format, message.reply),
-        explained=raw.explained(gateway.settings, body)
-        if explain and body and message.format is Format.HL7
-        else None,
+        explains=FORMATS[message.format].explains,
+        explained=raw.explained(message.format, gateway.settings, body) if explain and body else None,
         facts=shown,
         unshown=len(facts) - len(shown),
         about=about,
@@ -128,9 +128,6 @@ def body(gateway: Context, caller: Reader, number: Id) -> Response:
     stored = messages.bodies(gateway.db, [number]).get(number)
     if stored is None:
         raise HTTPException(410, "This message's body has expired, or was erased.")
-    headers = {
-        "Content-Disposition": f'attachment; filename="message-{number}.{raw.SUFFIXES[message.format]}"'
-    }
-    return Response(
-        raw.as_sent(message.format, stored), media_type="application/octet-stream", headers=headers
-    )
+    adapter = FORMATS[message.format]
+    headers = {"Content-Disposition": f'attachment; filename="message-{number}.{adapter.download_suffix}"'}
+    return Response(adapter.as_sent(stored), media_type="application/octet-stream", headers=headers)
