@@ -9,7 +9,7 @@ from msgspec import Raw
 from pydantic import Field, HttpUrl, SecretStr
 
 from gateway.fhir_client.client import Client, Refused, ServerSettings
-from gateway.formats.fhir.incoming.envelope import GROUP_OF, Found, Request, Route
+from gateway.formats.fhir.incoming.envelope import GROUP_OF, Request, ResolvedResource, Route
 from gateway.formats.fhir.incoming.measurements import KNOWN
 from gateway.formats.fhir.incoming.parsing import Resource
 from gateway.formats.fhir.incoming.references import Unresolved
@@ -61,7 +61,7 @@ class Hospital:
         server = settings.section(ServerSettings)
         return cls(server) if server.fhir_url else None
 
-    def find(self, path: str) -> Found | None:
+    def find(self, path: str) -> ResolvedResource | None:
         """`path` is `Type/id`, or asks for the group of one."""
         try:
             if time.monotonic() < self._resting_until:
@@ -69,7 +69,7 @@ class Hospital:
             member = path.removeprefix(GROUP_OF)
             resource = self.client.read(path) if member == path else self._group_of(member)
         except Refused as refusal:
-            return Found() if refusal.status == 410 else None
+            return ResolvedResource() if refusal.status == 410 else None
         except Unavailable as outage:
             # A refusal of one kind of resource, such as Device, says nothing of the others.
             if outage.status == 403:
@@ -78,9 +78,9 @@ class Hospital:
             raise Unresolved("transient", str(outage)) from None
         return self.found(resource) if resource else None
 
-    def found(self, resource: Json) -> Found:
+    def found(self, resource: Json) -> ResolvedResource:
         parsed = Resource(msgspec.json.encode(resource))
-        return Found(Raw(parsed.without("text")), self.address(resource), parsed.last_updated)
+        return ResolvedResource(Raw(parsed.without("text")), self.address(resource), parsed.last_updated)
 
     def address(self, resource: Json) -> str:
         return f"{self.base}{resource['resourceType']}/{resource.get('id')}"

@@ -7,16 +7,16 @@ import msgspec
 from msgspec import Raw
 
 from gateway.fhir_client.hospital import Hospital
-from gateway.formats.fhir.incoming.envelope import GROUP_OF, Filed, Found, Write
+from gateway.formats.fhir.incoming.envelope import GROUP_OF, ResolvedResource, Withdrawals, Write
 from gateway.formats.fhir.incoming.message import OWN_ID
 from gateway.formats.fhir.incoming.references import Unresolved
 from gateway.record.facts import UNDATED
 from gateway.record.identity import Authorities
-from gateway.record.messages import Kept
+from gateway.record.messages import StoredResource
 from gateway.store import resources
 from gateway.store.database import Database
 
-_decode_filed = msgspec.json.Decoder(Filed).decode
+_decode_filed = msgspec.json.Decoder(Withdrawals).decode
 
 
 class Lookups:
@@ -25,7 +25,7 @@ class Lookups:
         db: Database,
         authorities: Authorities,
         hospital: Hospital | None,
-        fetched: dict[str, Found | None],
+        fetched: dict[str, ResolvedResource | None],
         site: str,
         first_writes: dict[str, Write],
     ) -> None:
@@ -33,16 +33,16 @@ class Lookups:
         self._fetched = fetched  # from the hospital's server, shared by the messages of one page
         self._site = site  # Isopter's own base URL, as the sender knows it
         self._first_writes = first_writes  # a held message keeps its place when it is read again
-        self._kept: dict[str, Kept | None] = {}
+        self._kept: dict[str, StoredResource | None] = {}
         self.missed: set[str] = set()
         self.unreachable = False
 
-    def kept(self, address: str) -> Kept | None:
+    def kept(self, address: str) -> StoredResource | None:
         if address not in self._kept:
             self._kept[address] = resources.get(self._db, address)
         return self._kept[address]
 
-    def find(self, address: str) -> Found | None:
+    def find(self, address: str) -> ResolvedResource | None:
         address = address.replace(self._site, "", 1) if self._site else address
         self.missed.add(address)
         hospital, resource = self._hospital, address.removeprefix(GROUP_OF)
@@ -68,26 +68,26 @@ class Lookups:
             return Write(written, stale=True)
         return Write(written, _decode_filed(earlier.filed) if earlier else [])
 
-    def _sent_earlier(self, address: str) -> Found | None:
+    def _sent_earlier(self, address: str) -> ResolvedResource | None:
         kept = self.kept(address)
         if kept is None or kept.content is None:
             return None
         if address.startswith(GROUP_OF):
             return self._sent_earlier(kept.content.decode())
         if not kept.content:
-            return Found()
-        return Found(Raw(kept.content), address, None if kept.written == UNDATED else kept.written)
+            return ResolvedResource()
+        return ResolvedResource(Raw(kept.content), address, None if kept.written == UNDATED else kept.written)
 
-    def _own_patient(self, address: str) -> Found | None:
+    def _own_patient(self, address: str) -> ResolvedResource | None:
         own = re.fullmatch(f"Patient/({OWN_ID})", address)
         for patient in resources.known_patients(self._db, [own[1]]) if own else ():
             number = {"system": self._authorities.system(patient.authority), "value": patient.number}
-            return Found(
+            return ResolvedResource(
                 Raw(msgspec.json.encode({"resourceType": "Patient", "identifier": [number]})), address
             )
         return None
 
-    def _fetch(self, hospital: Hospital, path: str) -> Found | None:
+    def _fetch(self, hospital: Hospital, path: str) -> ResolvedResource | None:
         if path not in self._fetched:
             try:
                 self._fetched[path] = hospital.find(path)

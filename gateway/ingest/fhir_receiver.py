@@ -9,16 +9,24 @@ from datetime import UTC, datetime
 import msgspec
 
 from gateway.fhir_client.hospital import Hospital
-from gateway.formats.fhir.incoming import results
+from gateway.formats.fhir.incoming import observations
 from gateway.formats.fhir.incoming.entries import Entry
-from gateway.formats.fhir.incoming.envelope import GROUP_OF, Found, Request, Route, Write, pack, unpack
-from gateway.formats.fhir.incoming.message import Message
+from gateway.formats.fhir.incoming.envelope import (
+    GROUP_OF,
+    Request,
+    ResolvedResource,
+    Route,
+    Write,
+    pack,
+    unpack,
+)
+from gateway.formats.fhir.incoming.message import IncomingMessage
 from gateway.formats.fhir.incoming.parsing import Fault, Resource
 from gateway.formats.fhir.incoming.references import located
 from gateway.ingest.fhir_lookups import Lookups
 from gateway.record.facts import UNDATED, Merge
 from gateway.record.identity import Authorities
-from gateway.record.messages import Arrival, Format, Kept, Problem, State
+from gateway.record.messages import Arrival, Format, Problem, State, StoredResource
 from gateway.settings import Settings
 from gateway.store import record, resources
 from gateway.store.database import Database
@@ -49,7 +57,7 @@ class Received:
     arrival: Arrival | None  # None for what the hospital's server has that is none of Isopter's business
     bundle: str
     outcomes: list[EntryResult]
-    kept: tuple[Kept, ...] = ()  # where there is no arrival to carry them
+    kept: tuple[StoredResource, ...] = ()  # where there is no arrival to carry them
     unreachable: bool = False
 
 
@@ -63,7 +71,7 @@ class Receiver:
         request: Request,
         original: bytes,
         origin: str = "",
-        fetched: dict[str, Found | None] | None = None,
+        fetched: dict[str, ResolvedResource | None] | None = None,
         first_writes: dict[str, Write] | None = None,
     ) -> Received:
         """Stores nothing. It may wait for the database and for the hospital's server."""
@@ -71,18 +79,20 @@ class Receiver:
         lookups = Lookups(
             self._db, self._authorities, self.hospital, fetched, request.site, first_writes or {}
         )
-        taken = self._read(Message(self._settings, request, original, lookups), lookups, origin, first_writes)
+        taken = self._read(
+            IncomingMessage(self._settings, request, original, lookups), lookups, origin, first_writes
+        )
         if taken.arrival:
             taken.arrival.body = pack(taken.arrival.body, original)
         return taken
 
     def _read(
-        self, message: Message, lookups: Lookups, origin: str, first_writes: dict[str, Write] | None
+        self, message: IncomingMessage, lookups: Lookups, origin: str, first_writes: dict[str, Write] | None
     ) -> Received:
         """The arrival's body is only its first line, until the message has let go of the original."""
         reading = message.reading()
         addresses = _addresses(message.entries)
-        kept: list[Kept] = []
+        kept: list[StoredResource] = []
         outcomes = []
         for entry in message.entries:
             outcome, rows = _settle(entry, message, lookups, addresses)
@@ -111,7 +121,7 @@ class Receiver:
         header, original = unpack(waiting.body)
         taken = self.take(header.request, original, first_writes=header.writes)
         arrival, number = taken.arrival, waiting.message_id
-        kept: tuple[Kept, ...] = ()
+        kept: tuple[StoredResource, ...] = ()
         # An unchanged body that reads well was repacked by a worker that stopped just afterwards.
         news = arrival and (arrival.body != waiting.body or not arrival.reading.problems)
         if arrival and news and resources.repack(self._db, number, arrival.body):
@@ -124,7 +134,7 @@ class Receiver:
         resources.keep(self._db, kept, awaits, max(pause, resources.FIRST_RETRY_SECONDS))
         return True
 
-    def _about_strangers(self, message: Message) -> bool:
+    def _about_strangers(self, message: IncomingMessage) -> bool:
         """Most of a hospital's patients have never been to the eye clinic."""
         if any(entry.kind != "Patient" or entry.method == "DELETE" for entry in message.entries):
             return False
@@ -135,14 +145,14 @@ class Receiver:
 
 
 def _settle(
-    entry: Entry, message: Message, lookups: Lookups, addresses: dict[bytes, bytes]
-) -> tuple[EntryResult, list[Kept]]:
+    entry: Entry, message: IncomingMessage, lookups: Lookups, addresses: dict[bytes, bytes]
+) -> tuple[EntryResult, list[StoredResource]]:
     address = entry.address
     outcome = EntryResult(entry.problem, entry.skipped if not entry.facts else "")
     if address is None or (entry.skipped and not entry.facts and entry.kind != "Observation"):
         return outcome, []
     earlier, write = lookups.kept(address), message.writes.get(address)
-    row = Kept(
+    row = StoredResource(
         address,
         entry.patient.id if entry.patient else None,
         (write and write.written) or UNDATED,
@@ -170,13 +180,17 @@ def _settle(
 
 
 def _refused(
-    entry: Entry, row: Kept, earlier: Kept | None, addresses: dict[bytes, bytes], in_transaction: bool
-) -> list[Kept]:
+    entry: Entry,
+    row: StoredResource,
+    earlier: StoredResource | None,
+    addresses: dict[bytes, bytes],
+    in_transaction: bool,
+) -> list[StoredResource]:
     """The earlier version stands, but a resend must find this one's place again."""
     row.filed, row.content = (earlier.filed, earlier.content) if earlier else (_NOTHING_FILED, None)
     row.patient_id = (earlier and earlier.patient_id) or row.patient_id
     waits = entry.problem and entry.problem.code in ("required", "not-found") and not in_transaction
-    if not (waits and entry.resource and entry.kind in results.RESULTS and not row.content):
+    if not (waits and entry.resource and entry.kind in observations.RESULTS and not row.content):
         return [row]
     # A report and its members may each need the other, and one of them has to come first.
     row.content = _content(entry.resource, row.reference, addresses)
@@ -203,15 +217,17 @@ def _content(resource: Resource, address: str, addresses: dict[bytes, bytes]) ->
     return _REFERENCE.sub(lambda match: b'%s%s"' % (match[1], addresses.get(match[2], match[2])), content)
 
 
-def _memberships(group: Kept) -> Iterator[Kept]:
+def _memberships(group: StoredResource) -> Iterator[StoredResource]:
     """Rows that lead from each member to its report or panel."""
     content = group.content or b""
     if b'"result"' not in content and b'"hasMember"' not in content:
         return
     base, _ = located(group.reference) or ("", "")
     with suppress(Fault):
-        for reference in results.listed(Resource(content)):
+        for reference in observations.member_references(Resource(content)):
             if member := located(reference, base):
                 address = GROUP_OF + "".join(member)
                 now = datetime.now(UTC)
-                yield Kept(address, group.patient_id, now, b"", _NOTHING_FILED, group.reference.encode())
+                yield StoredResource(
+                    address, group.patient_id, now, b"", _NOTHING_FILED, group.reference.encode()
+                )

@@ -8,7 +8,7 @@ import structlog
 
 from gateway.fhir_client.client import Refused
 from gateway.fhir_client.hospital import FOLLOWED, Hospital, from_server
-from gateway.formats.fhir.incoming.envelope import Found
+from gateway.formats.fhir.incoming.envelope import ResolvedResource
 from gateway.formats.fhir.incoming.parsing import Fault, Resource
 from gateway.formats.fhir.incoming.references import located
 from gateway.formats.fhir.terms import Json, escape_search_value
@@ -108,7 +108,7 @@ class Poller:
 
     def _take(self, found: list[Json], backlog: bool) -> int:
         known = resources.last_written(self._db, list(map(self._hospital.address, found)))
-        fetched: dict[str, Found | None] = {}
+        fetched: dict[str, ResolvedResource | None] = {}
         batch: list[Received] = []
         for resource in found:
             original = msgspec.json.encode(resource)

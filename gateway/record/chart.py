@@ -8,7 +8,7 @@ from typing import TypeVar
 from msgspec import Struct
 
 from gateway.record.corrections import ChartExam, about, current_exams, moves
-from gateway.record.deduplication import without_copies
+from gateway.record.deduplication import deduplicate
 from gateway.record.facts import (
     Baseline,
     Decision,
@@ -49,7 +49,7 @@ class Chart(Struct):
         return self.patient.id
 
     def exam(self, observation_id: str) -> ChartExam | None:
-        return next((e for e in self.exams if observation_id in (e.observation_id, *e.copies)), None)
+        return next((e for e in self.exams if observation_id in (e.observation_id, *e.other_ids)), None)
 
     def exclusions(self) -> dict[str, Exclusion]:
         """By Exam.id. A decision about any copy of an exam holds for the exam."""
@@ -57,7 +57,9 @@ class Chart(Struct):
         if not made:
             return {}
         ids = {
-            copy.rpartition("-")[2]: e.exam.id for e in self.exams for copy in (e.observation_id, *e.copies)
+            copy.rpartition("-")[2]: e.exam.id
+            for e in self.exams
+            for copy in (e.observation_id, *e.other_ids)
         }
         latest = {ids[exclusion.exam]: exclusion for exclusion in made if exclusion.exam in ids}
         return {exam: exclusion for exam, exclusion in latest.items() if not exclusion.undone}
@@ -131,7 +133,7 @@ def _in_force(decisions: list[F]) -> F | None:
 def _chart(patient: PatientId, facts: list[Fact]) -> Chart:
     reports = _only(ExamReport, facts)
     exams, whole = current_exams(reports)
-    exams = without_copies(exams)
+    exams = deduplicate(exams)
     unread = [u for u in _only(Unread, facts) if not any(_clears(report, u) for report in reports)]
     # A withdrawn report may have been about someone else, so its details do not count.
     standing: list[Fact] = [report for exam in exams for report in exam.reports]

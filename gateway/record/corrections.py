@@ -23,8 +23,8 @@ class ChartExam(Struct):
     observation_id: str
     status: Status
     reports: list[ExamReport]  # those that it rests on, oldest first
-    # The observation ids of its copies, where the same exam came by more than one route.
-    copies: list[str] = []
+    # The observation ids of its other_ids, where the same exam came by more than one route.
+    other_ids: list[str] = []
     earlier: list[Exam] = []  # the versions that it replaced
 
     @property
@@ -78,7 +78,7 @@ def current_exams(reports: Sequence[ExamReport]) -> tuple[list[ChartExam], bool]
     by_key = defaultdict(list)
     for report in reports:
         by_key[report.key].append(report)
-    exams, orders, pieces = [], [], []
+    exams, orders, partials = [], [], []
     for versions in by_key.values():
         if len(versions) == 1 and (only := versions[0]).exam and only.status is not Status.WITHDRAWN:
             exams.append(_first_version(only, only.exam))
@@ -88,13 +88,13 @@ def current_exams(reports: Sequence[ExamReport]) -> tuple[list[ChartExam], bool]
             if last.part_of is None:
                 orders.append(_Order([last]))
             else:
-                pieces.append(last)
+                partials.append(last)
     exams += [exam for order in orders for exam in order.standing()]
-    assembled, paired = assemble(pieces)
-    exams += [_of_pieces(exam, parts) for exam, parts in assembled]
+    assembled, paired = assemble(partials)
+    exams += [_assembled(exam, parts) for exam, parts in assembled]
     if any(report.formerly for report in reports):
         for exam in exams:
-            exam.copies += sorted({v.formerly for r in exam.reports for v in by_key[r.key] if v.formerly})
+            exam.other_ids += sorted({v.formerly for r in exam.reports for v in by_key[r.key] if v.formerly})
     return exams, paired and all(order.whole for order in orders)
 
 
@@ -104,12 +104,12 @@ def _first_version(report: ExamReport, exam: Exam) -> ChartExam:
     return ChartExam(exam, f"{report.patient.id}-{name}", report.status, [report])
 
 
-def _of_pieces(exam: Exam, pieces: list[ExamReport]) -> ChartExam:
-    statuses = {piece.status for piece in pieces}
+def _assembled(exam: Exam, partials: list[ExamReport]) -> ChartExam:
+    statuses = {partial.status for partial in partials}
     status = next(s for s in (Status.PRELIMINARY, Status.CORRECTED, Status.FINAL) if s in statuses)
-    # Every piece's id leads to the exam, so a decision about it outlasts the arrival of more pieces.
-    first, *others = map(observation_id, pieces)
-    return ChartExam(msgspec.structs.replace(exam, id=_exam_id(pieces[0])), first, status, pieces, others)
+    # Every partial's id leads to the exam, so a decision about it outlasts the arrival of more partials.
+    first, *others = map(observation_id, partials)
+    return ChartExam(msgspec.structs.replace(exam, id=_exam_id(partials[0])), first, status, partials, others)
 
 
 def _exam_id(report: ExamReport) -> str:

@@ -14,7 +14,7 @@ _DAY = timedelta(1)
 Visits = dict[tuple[date, Eye], list[ChartExam]]
 
 
-def without_copies(exams: list[ChartExam]) -> list[ChartExam]:
+def deduplicate(exams: list[ChartExam]) -> list[ChartExam]:
     """Oldest first, each exam once."""
     visits: Visits = defaultdict(list)
     for entry in exams:
@@ -56,7 +56,7 @@ def _supersede(entry: ChartExam, visits: Visits) -> None:
         for other in list(visit):
             stale = not other.earlier and _sender(other) != _sender(entry) and _shared(earlier, other.exam)
             if stale and (other.exam.day != entry.exam.day or _shared(entry.exam, other.exam) is None):
-                entry.copies = sorted([*entry.copies, other.observation_id, *other.copies])
+                entry.other_ids = sorted([*entry.other_ids, other.observation_id, *other.other_ids])
                 visit.remove(other)
 
 
@@ -121,4 +121,4 @@ def _absorb(entry: ChartExam, twin: ChartExam) -> None:
         device=exam.device or copy.device,
     )
     entry.reports = entry.reports + twin.reports
-    entry.copies = [*entry.copies, twin.observation_id, *twin.copies]
+    entry.other_ids = [*entry.other_ids, twin.observation_id, *twin.other_ids]

@@ -40,7 +40,7 @@ class Reading(Struct):
         return State.HELD if self.problems else State.READ if self.facts else State.SKIPPED
 
 
-class Kept(Struct):
+class StoredResource(Struct):
     """The last version of a FHIR resource, for later messages that refer to it, update it or delete it."""
 
     reference: str
@@ -59,7 +59,7 @@ class Arrival(Struct):
     reading: Reading
     origin: str = ""  # the peer's address, or the file and line
     reply: bytes | None = None  # the ACK that is sent once this is committed
-    kept: tuple[Kept, ...] = ()
+    kept: tuple[StoredResource, ...] = ()
     awaits: tuple[str, ...] = ()  # the FHIR resources that a held message refers to, yet to come
 
 

@@ -1,4 +1,4 @@
-"""Exams that arrive in pieces, as in FHIR's Eye Care guide, where each number is a result of its own."""
+"""Exams that arrive in partials, as in FHIR's Eye Care guide, where each number is a result of its own."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,42 +12,42 @@ from ml.clinical.exams import MAIN_MEASURES, MEASURES, Exam, Kind, Role
 _ONE_SITTING = timedelta(minutes=10)
 
 
-def assemble(pieces: Iterable[ExamReport]) -> tuple[list[tuple[Exam, list[ExamReport]]], bool]:
-    """Each exam with its pieces, and whether it was clear for every piece which exam it belongs to."""
+def assemble(partials: Iterable[ExamReport]) -> tuple[list[tuple[Exam, list[ExamReport]]], bool]:
+    """Each exam with its partials, and whether it was clear for every partial which exam it belongs to."""
     visits: dict[object, dict[object, list[ExamReport]]] = defaultdict(lambda: defaultdict(list))
-    for piece in sorted(pieces, key=lambda piece: (_said(piece).time or UNDATED, piece.key)):
-        said = _said(piece)
+    for partial in sorted(partials, key=lambda partial: (_said(partial).time or UNDATED, partial.key)):
+        said = _said(partial)
         # Pressure and acuity are exams in their own right, and are often measured twice.
-        together = piece.key if said.kind is Kind.CLINICAL else (piece.part_of, said.time)
-        visits[said.eye, said.day, said.kind][together].append(piece)
+        together = partial.key if said.kind is Kind.CLINICAL else (partial.part_of, said.time)
+        visits[said.eye, said.day, said.kind][together].append(partial)
 
     exams, clear = [], True
     for visit in visits.values():
         for sitting in _sittings(map(_corrected, visit.values())):
             try:
                 findings = _sum(sitting)
-                if is_enough(findings):
+                if makes_an_exam(findings):
                     exams.append((findings.exam(), sorted(sitting, key=_leading)))
             except Unreadable:
                 clear = False
     return exams, clear
 
 
-def _said(piece: ExamReport) -> Findings:
-    return piece.patch or Findings()
+def _said(partial: ExamReport) -> Findings:
+    return partial.patch or Findings()
 
 
 def _corrected(group: list[ExamReport]) -> list[ExamReport]:
-    """Without the pieces that a more final one states again."""
+    """Without the partials that a more final one states again."""
     order = list(Status)
     best: dict[object, int] = {}
-    for piece in group:
-        best[_subject(piece)] = max(best.get(_subject(piece), 0), order.index(piece.status))
-    return [piece for piece in group if order.index(piece.status) == best[_subject(piece)]]
+    for partial in group:
+        best[_subject(partial)] = max(best.get(_subject(partial), 0), order.index(partial.status))
+    return [partial for partial in group if order.index(partial.status) == best[_subject(partial)]]
 
 
-def _subject(piece: ExamReport) -> object:
-    said = _said(piece)
+def _subject(partial: ExamReport) -> object:
+    said = _said(partial)
     places = frozenset((layer, places) for layer, (places, _) in said.points.items())
     return frozenset(said.values), places, frozenset(said.printouts), said.pattern is None
 
@@ -65,28 +65,28 @@ def _sittings(groups: Iterable[list[ExamReport]]) -> list[list[ExamReport]]:
 
 def _continues(sitting: list[ExamReport], group: list[ExamReport]) -> bool:
     last, first = _said(sitting[-1]).time, _said(group[0]).time
-    grouped = group[0].part_of and any(piece.part_of == group[0].part_of for piece in sitting)
+    grouped = group[0].part_of and any(partial.part_of == group[0].part_of for partial in sitting)
     if not grouped and last and first and abs(first - last) > _ONE_SITTING:
         return False
     try:
         whole, before, after = _sum(sitting + group), _sum(sitting), _sum(group)
-        if is_enough(whole):
+        if makes_an_exam(whole):
             whole.exam()
     except Unreadable:
         return False
     # A field that names no pattern is a 24-2, so it must not take the pattern of the test beside it.
-    complete = whole.kind is Kind.FIELD and is_enough(before) and is_enough(after) and not grouped
+    complete = whole.kind is Kind.FIELD and makes_an_exam(before) and makes_an_exam(after) and not grouped
     return not complete or last == first or before.pattern == after.pattern
 
 
-def _sum(pieces: list[ExamReport]) -> Findings:
-    first = _said(pieces[0])
+def _sum(partials: list[ExamReport]) -> Findings:
+    first = _said(partials[0])
     whole = Findings(first.eye, first.day)
-    for said in map(_said, pieces):
+    for said in map(_said, partials):
         for name in "pattern", "strategy":
             known, stated = getattr(whole, name), getattr(said, name)
             if known and stated and known != stated:
-                raise Unreadable(f"the pieces of the exam differ in their {name}")
+                raise Unreadable(f"the parts of the exam differ in their {name}")
             setattr(whole, name, known or stated)
         whole.time, whole.device = whole.time or said.time, whole.device or said.device
         for name, value in said.values.items():
@@ -98,7 +98,7 @@ def _sum(pieces: list[ExamReport]) -> Findings:
     return whole
 
 
-def is_enough(findings: Findings) -> bool:
+def makes_an_exam(findings: Findings) -> bool:
     """A field's duration or reliability is no exam until its MD, VFI or points have come."""
     kinds = {MEASURES[name].kind for name in findings.values if MEASURES[name].role is not Role.SUPPORTING}
     if findings.kind is Kind.FIELD:
@@ -106,7 +106,7 @@ def is_enough(findings: Findings) -> bool:
     return bool(kinds)
 
 
-def _leading(piece: ExamReport) -> tuple[bool, bool, str]:
-    """The exam takes its id and its source from its main piece."""
-    said = _said(piece)
-    return said.values.keys().isdisjoint(MAIN_MEASURES.values()), not is_enough(said), piece.key
+def _leading(partial: ExamReport) -> tuple[bool, bool, str]:
+    """The exam takes its id and its source from its main partial."""
+    said = _said(partial)
+    return said.values.keys().isdisjoint(MAIN_MEASURES.values()), not makes_an_exam(said), partial.key

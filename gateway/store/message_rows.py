@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from gateway.record.corrections import about
 from gateway.record.facts import Decision, ExamReport, Fact, Merge, Status, Unmerge
-from gateway.record.messages import Arrival, Kept, Reading
+from gateway.record.messages import Arrival, Reading, StoredResource
 from ml.clinical.exams import Eye
 
 CORRECTION = "correction"
@@ -38,7 +38,7 @@ class MessageRows(Struct, array_like=True):
     outcome: dict[str, str]
     message: dict[str, Any]  # its other columns
     facts: list[FactRow]
-    kept: tuple[Kept, ...]
+    kept: tuple[StoredResource, ...]
     awaits: tuple[str, ...]
 
 

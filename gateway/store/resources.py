@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from gateway.record.identity import PatientId
-from gateway.record.messages import Kept, State
+from gateway.record.messages import State, StoredResource
 from gateway.store.database import Database
 from gateway.store.schema import fhir_awaited, fhir_resources, messages, notes, patients
 
@@ -32,10 +32,10 @@ class Waiting(Struct):
     body: bytes
 
 
-def get(db: Database, address: str) -> Kept | None:
+def get(db: Database, address: str) -> StoredResource | None:
     with db.read() as connection:
         row = connection.execute(_KEPT, {"address": address}).first()
-    return Kept(*row) if row else None
+    return StoredResource(*row) if row else None
 
 
 def last_written(db: Database, addresses: Collection[str]) -> dict[str, datetime]:
@@ -50,7 +50,7 @@ def last_written(db: Database, addresses: Collection[str]) -> dict[str, datetime
 
 def keep(
     db: Database,
-    rows: Collection[Kept],
+    rows: Collection[StoredResource],
     awaits: Mapping[int, Collection[str]],
     again_in: float = FIRST_RETRY_SECONDS,
 ) -> None:
@@ -62,7 +62,7 @@ def keep(
 def write(
     db: Database,
     connection: sa.Connection,
-    rows: Collection[Kept],
+    rows: Collection[StoredResource],
     awaits: Mapping[int, Collection[str]],
     again_in: float = FIRST_RETRY_SECONDS,
 ) -> None:
@@ -152,6 +152,6 @@ def _upsert(db: Database) -> sa.Executable:
     new = insert.excluded
     return insert.on_conflict_do_update(
         index_elements=["reference"],
-        set_={name: new[name] for name in Kept.__struct_fields__[1:]},
+        set_={name: new[name] for name in StoredResource.__struct_fields__[1:]},
         where=fhir_resources.c.written <= new.written,
     )

@@ -15,10 +15,10 @@ from msgspec import Raw
 
 from gateway.formats.adapter import Messages
 from gateway.formats.fhir import SUFFIXES
-from gateway.formats.fhir.incoming import results
+from gateway.formats.fhir.incoming import observations
 from gateway.formats.fhir.incoming.entries import TAKEN, Bundle, BundleEntry
-from gateway.formats.fhir.incoming.envelope import FILES, GROUP_OF, Found, Request, Write, pack
-from gateway.formats.fhir.incoming.message import Message
+from gateway.formats.fhir.incoming.envelope import FILES, GROUP_OF, Request, ResolvedResource, Write, pack
+from gateway.formats.fhir.incoming.message import IncomingMessage
 from gateway.formats.fhir.incoming.parsing import MAX_ENTRIES, Fault, Resource, decode
 from gateway.formats.fhir.incoming.references import located
 from gateway.settings import Settings
@@ -43,7 +43,7 @@ def read(path: Path, settings: Settings) -> Messages:
     """What a message refers to is sought in its own file, then in the folder's others, and packed in."""
     sources = _FolderSources(path, settings.max_message_bytes)
     for where, original in _split(path, settings.max_message_bytes):
-        message = Message(settings, Request(), original, sources)
+        message = IncomingMessage(settings, Request(), original, sources)
         yield where, pack(message.first_line(), original), message.reading()
 
 
@@ -135,7 +135,7 @@ class _FolderSources:
     def write(self, address: str, digest: bytes, stated: datetime | None) -> Write:
         return Write(stated)
 
-    def _find(self, address: str) -> Found | None:
+    def _find(self, address: str) -> ResolvedResource | None:
         spans = self._spans_of(address)
         own = [span for span in spans if span.path == self._path]
         resources = [Resource(span.read()) for span in own or spans]
@@ -151,7 +151,7 @@ class _FolderSources:
                 # Files from two sources share the folder, and either could be meant.
                 return None
         path = f"{newest.kind}/{newest.id or newest.digest.hex()}"
-        return Found(Raw(content), FILES + path, newest.last_updated)
+        return ResolvedResource(Raw(content), FILES + path, newest.last_updated)
 
     def _spans_of(self, address: str) -> list[_Span]:
         folder = self._path.parent
@@ -196,7 +196,7 @@ def _addresses(text: bytes, full_url: str | None) -> set[str]:
         if resource.id:
             addresses.add(f"{FILES}{resource.kind}/{resource.id}")
         if b'"result"' in text or b'"hasMember"' in text:
-            members = [located(reference, FILES) for reference in results.listed(resource)]
+            members = [located(reference, FILES) for reference in observations.member_references(resource)]
             addresses |= {GROUP_OF + "".join(place) for place in members if place}
     except (Fault, RecursionError):
         return set()

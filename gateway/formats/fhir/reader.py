@@ -1,7 +1,7 @@
 """FHIR R4 in JSON, from bytes to facts."""
 
 from gateway.formats.fhir.incoming.envelope import unpack
-from gateway.formats.fhir.incoming.message import Message
+from gateway.formats.fhir.incoming.message import IncomingMessage
 from gateway.formats.fhir.incoming.parsing import Fault
 from gateway.record.messages import Problem, Reading
 from gateway.settings import Settings
@@ -17,4 +17,4 @@ class Reader:
             header, original = unpack(body)
         except Fault as fault:
             return Reading(problems=[Problem("", str(fault), fault.code)])
-        return Message(self._settings, header.request, original, header).reading()
+        return IncomingMessage(self._settings, header.request, original, header).reading()

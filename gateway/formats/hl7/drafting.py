@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from ruamel.yaml import YAML
 
-from gateway.formats.hl7.content import by_patient, orders_in
 from gateway.formats.hl7.errors import Skipped
+from gateway.formats.hl7.events import by_patient, orders_in
+from gateway.formats.hl7.exam_plans import USUAL_SITES
 from gateway.formats.hl7.mapping import LAYERS, Mapping, Sender, place
-from gateway.formats.hl7.message import Message, Observations, Order, component
-from gateway.formats.hl7.orders import Orders
-from gateway.formats.hl7.plans import USUAL_SITES
+from gateway.formats.hl7.message import Message, ObxTable, Order, component
+from gateway.formats.hl7.orders import OrderReader
 from gateway.formats.hl7.vocabulary import Coded, Vocabulary
 from gateway.record.findings import Layer, Unreadable
 from gateway.terminology import hints, synonyms
@@ -38,7 +38,7 @@ _POINTS = {
     "blind_spot": ("sent", "omitted"),
 }
 _BLIND_SPOT = (15, -3)  # the disc lies just below the horizontal
-_ENOUGH = 50  # orders, to try each layout of points on
+_ENOUGH = 50  # orders, to try each order of points on
 # What HL7 writes with R, L or OS for reasons of its own: priorities, statuses, flags.
 _NOT_EYES = {
     "OBR": (4, 5, 11, 24, 25, 27),
@@ -102,7 +102,7 @@ def _section(name: str, entries: Iterable[str]) -> list[str]:
 
 def _about_eyes(order: Order) -> bool:
     try:
-        Orders(_BARE).read(order, UTC)
+        OrderReader(_BARE).read(order, UTC)
     except Unreadable:
         return True
     except Skipped:
@@ -115,7 +115,7 @@ def _samples(orders: list[Order]) -> dict[str, list[_Sample]]:
     vocabulary = Vocabulary(_BARE)
     by_code = defaultdict(list)
     for order in orders:
-        table = Observations(order.segments)
+        table = ObxTable(order.segments)
         for index in range(table.count):
             kind, code, sub_id, value, unit = (table.cell(index, field)[:1000] for field in range(2, 7))
             if (coded := Coded.of(code)).texts and vocabulary.term(coded) is None:
@@ -185,7 +185,7 @@ def _words(samples: dict[str, list[_Sample]], meanings: dict[str, str | None]) -
 def _zone(orders: list[Order]) -> Iterator[str]:
     if any(re.fullmatch(r"[0-9.]{10,}", order.obr.text(7)) for order in orders):
         yield "# timezone: Europe/London  # CHECK: its times have no offset"
-    tables = (Observations(order.segments) for order in orders)
+    tables = (ObxTable(order.segments) for order in orders)
     if any(len({stamp[:8] for stamp in table.column(14) if stamp}) > 1 for table in tables):
         yield "date: OBX-14  # CHECK: one order holds several days"
 
@@ -224,11 +224,11 @@ def _eye(orders: list[Order], stated: list[list[_Sample]]) -> Iterator[str]:
 
 
 def _points(lines: list[str], orders: list[Order]) -> list[str]:
-    """The layout of points that reads the most exams, and then that has the darkest blind spot."""
+    """The order of points that reads the most exams, and then that has the darkest blind spot."""
     given = YAML(typ="base", pure=True).load("\n".join(lines))
 
     def misfit(rule: dict[str, str]) -> tuple[int, float]:
-        reader = Orders(Mapping.model_validate(given | {"points": rule}))
+        reader = OrderReader(Mapping.model_validate(given | {"points": rule}))
         exams = []
         for order in orders[:_ENOUGH]:
             with suppress(Unreadable, Skipped):

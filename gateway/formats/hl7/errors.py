@@ -34,7 +34,7 @@ class Fault(Unreadable):
         return Problem(self.where, str(self)[:500], self.code)
 
 
-class Misfit(Unreadable):
+class ObxFault(Unreadable):
     """An Unreadable at one OBX of an order, counted from 0."""
 
     def __init__(self, index: int, field: int, cause: object, code: Error = Error.DATA_TYPE_ERROR) -> None:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from gateway.formats.hl7 import acks
 from gateway.formats.hl7.conformance import field_name
-from gateway.formats.hl7.content import RESULTS, by_patient, orders_in
 from gateway.formats.hl7.errors import Skipped
-from gateway.formats.hl7.layout import Row
-from gateway.formats.hl7.message import Message, Observations, Order, Segment
+from gateway.formats.hl7.events import RESULTS, by_patient, orders_in
+from gateway.formats.hl7.message import Message, ObxTable, Order, Segment
+from gateway.formats.hl7.obx_layout import Obx
 from gateway.formats.hl7.orders import order_key
 from gateway.formats.hl7.reader import Dialect, Parsed, Reader
 from gateway.formats.hl7.text import decode
@@ -114,7 +114,7 @@ def _uses(segment: Segment, order: Order | None, dialect: Dialect, application: 
 
 
 def _observations(order: Order, dialect: Dialect) -> Iterator[Line]:
-    table = Observations(order.segments)
+    table = ObxTable(order.segments)
     layout = dialect.orders.layouts.read(order).layout
     uses = {row.index: (_use(row), True) for row in layout.rows}
     uses |= {index: (why, False) for index, why in layout.ignored.items()}
@@ -142,7 +142,7 @@ def _observations(order: Order, dialect: Dialect) -> Iterator[Line]:
         )
 
 
-def _use(row: Row) -> str:
+def _use(row: Obx) -> str:
     name = row.meaning.name
     use = MEASURES[name].label if name in MEASURES else f"the {name.replace('_', ' ')}"
     if row.kind and name not in MEASURES:

@@ -19,9 +19,9 @@ from ml.clinical.grids import Pattern
 from ml.errors import IsopterError
 
 IGNORE = "ignore"
-WORDED = ("eye", "pattern", "strategy", "device")
+DESCRIPTORS = ("eye", "pattern", "strategy", "device")
 LAYERS = tuple(map(str, Layer))
-MEANINGS = (*MEASURES, *LAYERS, *WORDED, IGNORE)
+MEANINGS = (*MEASURES, *LAYERS, *DESCRIPTORS, IGNORE)
 WORDS = (*map(str, (*Eye, *Pattern, *Strategy)), IGNORE)
 _PLACE = re.compile(r"\(?\s*([+-]?[0-9]{1,2}(?:\.[0-9]+)?)\s*[,;]\s*([+-]?[0-9]{1,2}(?:\.[0-9]+)?)\s*\)?")
 _LOCATION = re.compile(r"([A-Z][A-Z0-9]{2})-([1-9][0-9]?)(?:\.([1-9][0-9]?))?")

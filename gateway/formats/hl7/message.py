@@ -72,7 +72,7 @@ def component(raw: str, number: int = 1, codec: str = "utf-8") -> str:
     return "" if text == '""' else unescape(text, codec)
 
 
-class Observations:
+class ObxTable:
     """OBX segments as a table. Where all have as many fields, one split gives every column."""
 
     def __init__(self, segments: list[Segment]) -> None:

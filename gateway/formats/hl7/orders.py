@@ -6,14 +6,14 @@ from contextlib import suppress
 from datetime import date, datetime, tzinfo
 from functools import lru_cache
 
-from gateway.formats.hl7.errors import Error, Fault, Misfit, Skipped
-from gateway.formats.hl7.layout import CACHE_SIZE, Layout, Layouts, Results
+from gateway.formats.hl7.errors import Error, Fault, ObxFault, Skipped
+from gateway.formats.hl7.exam_plans import ExamPlan, Planner
 from gateway.formats.hl7.mapping import IGNORE, Mapping
 from gateway.formats.hl7.message import MAX_FIELD, Order, Segment, component
-from gateway.formats.hl7.parts import Part
-from gateway.formats.hl7.plans import Plan, Planner
+from gateway.formats.hl7.obx_groups import ObxGroup
+from gateway.formats.hl7.obx_layout import CACHE_SIZE, ObxLayout, ObxLayoutCache, OrderResults
+from gateway.formats.hl7.obx_values import ValueReader
 from gateway.formats.hl7.times import moment, moment_at, not_a_date
-from gateway.formats.hl7.values import Values
 from gateway.formats.hl7.vocabulary import ASSESSMENT, Vocabulary
 from gateway.record.facts import Status
 from gateway.record.findings import EARLIEST_EXAM, Findings, Misdated, Misplaced, Unreadable
@@ -27,17 +27,17 @@ _CLOCK = re.compile(r"[0-9]{8}([0-9]{2,6})")
 _A_LIST = re.compile(r"(?:[-<0-9.]{0,8}[\^~,; ]){40}")
 
 
-class Orders:
+class OrderReader:
     """Reads the orders of the senders that share one mapping."""
 
     def __init__(self, mapping: Mapping) -> None:
         self._mapping = mapping
         self._vocabulary = vocabulary = Vocabulary(mapping)
         self._planner = Planner(mapping, vocabulary)
-        self._values = Values(mapping.points)
+        self._values = ValueReader(mapping.points)
         self._study = lru_cache(maxsize=CACHE_SIZE)(vocabulary.study)
-        self.layouts = Layouts(mapping, vocabulary)
-        self._plans: dict[tuple[Layout, tuple[object, ...]], list[Plan]] = {}
+        self.layouts = ObxLayoutCache(mapping, vocabulary)
+        self._plans: dict[tuple[ObxLayout, tuple[object, ...]], list[ExamPlan]] = {}
 
     def read(self, order: Order, zone: tzinfo | None) -> list[Version]:
         """Raises Skipped or a Fault."""
@@ -64,14 +64,14 @@ class Orders:
             for index in layout.unknown:
                 if _A_LIST.match(values[index]) and plans[0].status is not Status.WITHDRAWN:
                     cause = "the code of this list of numbers is not mapped; map or ignore it"
-                    raise Misfit(index, 3, cause, Error.TABLE_VALUE_NOT_FOUND)
+                    raise ObxFault(index, 3, cause, Error.TABLE_VALUE_NOT_FOUND)
             return [
-                self._version(obr, plan, values, _when(plan.part, observed, when) if observed else when)
+                self._version(obr, plan, values, _when(plan.group, observed, when) if observed else when)
                 for plan in plans
             ]
-        except Misfit as misfit:
-            occurrence = order.segments[0].first_obx + misfit.index
-            raise Fault(f"OBX^{occurrence}^{misfit.field}", misfit, misfit.code) from None
+        except ObxFault as fault:
+            occurrence = order.segments[0].first_obx + fault.index
+            raise Fault(f"OBX^{occurrence}^{fault.field}", fault, fault.code) from None
 
     def clock(self, order: Order) -> str:
         digits = _CLOCK.match(order.obr.raw(7)) if self._mapping.date == "OBR-7" else None
@@ -83,12 +83,12 @@ class Orders:
         with suppress(Unreadable):
             day = moment_at(order.obr, 7, zone)[0] if self._mapping.date == "OBR-7" else None
         with suppress(Unreadable):
-            parts = self._planner.parts(order, self._study(order.obr.raw(4)), self.layouts.read(order), ())
-            eye = parts[0].eye if len(parts) == 1 else None
+            groups = self._planner.groups(order, self._study(order.obr.raw(4)), self.layouts.read(order), ())
+            eye = groups[0].eye if len(groups) == 1 else None
         return eye, day if day and EARLIEST_EXAM <= day <= date.today() else None
 
     def _observed(
-        self, obr: Segment, results: Results, zone: tzinfo | None, ordered: _Moment
+        self, obr: Segment, results: OrderResults, zone: tzinfo | None, ordered: _Moment
     ) -> tuple[dict[int, _Moment], tuple[date | None, ...]]:
         """Each measurement's OBX-14, unless OBR-7 dates them all; and every OBX's day, if they differ."""
         stamps = results.times
@@ -104,7 +104,7 @@ class Orders:
                     try:
                         moments[raw] = moment(text, zone) if text else ordered
                     except ValueError:
-                        raise Misfit(row.index, 14, not_a_date(text)) from None
+                        raise ObxFault(row.index, 14, not_a_date(text)) from None
                 observed[row.index] = moments[raw]
         if len({day for day, _ in moments.values()}) < 2:
             return ({} if by_order else observed), ()
@@ -113,31 +113,31 @@ class Orders:
             raise Fault(obr.where(7), cause)
         return observed, tuple(observed.get(index, ordered)[0] for index in range(len(stamps)))
 
-    def _version(self, obr: Segment, plan: Plan, values: Sequence[str], when: _Moment) -> Version:
-        part = plan.part
-        findings = Findings(part.eye, *when, plan.pattern, plan.strategy, plan.device)
+    def _version(self, obr: Segment, plan: ExamPlan, values: Sequence[str], when: _Moment) -> Version:
+        group = plan.group
+        findings = Findings(group.eye, *when, plan.pattern, plan.strategy, plan.device)
         if not plan.amends:
-            self._values.fill(findings, part, values)
-            return plan.status, _exam(obr, part, findings), None
+            self._values.fill(findings, group, values)
+            return plan.status, _exam(obr, group, findings), None
         findings.erased += plan.erased
         if plan.status is not Status.WITHDRAWN:
-            self._values.fill(findings, part, values)
+            self._values.fill(findings, group, values)
             if findings.eye and findings.day and findings.measured:
-                _exam(obr, part, findings)  # what can be checked without the earlier version
-            elif not (findings.eye or findings.day or part.rows):
+                _exam(obr, group, findings)  # what can be checked without the earlier version
+            elif not (findings.eye or findings.day or group.rows):
                 raise Fault(obr.where(25), "the correction holds nothing that can be read")
         return plan.status, None, findings
 
 
-def _when(part: Part, observed: dict[int, _Moment], ordered: _Moment) -> _Moment:
-    return next((observed[row.index] for row in part.rows if row.index in observed), ordered)
+def _when(group: ObxGroup, observed: dict[int, _Moment], ordered: _Moment) -> _Moment:
+    return next((observed[row.index] for row in group.rows if row.index in observed), ordered)
 
 
-def _exam(obr: Segment, part: Part, findings: Findings) -> Exam:
+def _exam(obr: Segment, group: ObxGroup, findings: Findings) -> Exam:
     try:
         return findings.exam()
     except Misplaced as cause:
-        raise Misfit((part.series[0].rows if part.series else part.lists)[0].index, 4, cause) from None
+        raise ObxFault((group.series[0].rows if group.series else group.lists)[0].index, 4, cause) from None
     except Misdated as cause:
         raise Fault(obr.where(7), cause) from None
     except Unreadable as cause:

@@ -10,12 +10,12 @@ import structlog
 from msgspec import Struct
 
 from gateway.formats.hl7 import files
-from gateway.formats.hl7.content import Content, unread
 from gateway.formats.hl7.errors import Error, Fault
+from gateway.formats.hl7.events import EventReader, unread
 from gateway.formats.hl7.framing import END, START, unframe
 from gateway.formats.hl7.mapping import Mapping, Sender
 from gateway.formats.hl7.message import Message, component, parse
-from gateway.formats.hl7.orders import Orders
+from gateway.formats.hl7.orders import OrderReader
 from gateway.formats.hl7.patients import Patients
 from gateway.formats.hl7.senders import Hl7Settings, load_mappings, matches
 from gateway.record.findings import Unreadable
@@ -27,7 +27,7 @@ log = structlog.get_logger()
 _MOST_PROBLEMS = 20
 _LARGEST_BATCH = 1000
 _DIALECT_FIELDS = itemgetter(3, 4, 9, 11, 12)
-_OWN_LAYOUT = Mapping(sender=Sender())
+_NO_MAPPING = Mapping(sender=Sender())
 
 
 class Dialect(NamedTuple):
@@ -35,13 +35,13 @@ class Dialect(NamedTuple):
 
     name: str  # of its mapping file
     mapping: Mapping
-    orders: Orders
+    orders: OrderReader
     patients: Patients
     zone: tzinfo | None
     application: str
     sender: str
     kind: str
-    event: str
+    trigger: str
     # Why such a message is refused whatever it holds; and why, if it holds anything that Isopter keeps.
     barred: Problem | None
     unsupported: Problem | None
@@ -53,7 +53,7 @@ class Parsed(Struct):
 
     reading: Reading
     message: Message | None = None
-    mapping: Mapping = _OWN_LAYOUT
+    mapping: Mapping = _NO_MAPPING
     rejection: Problem | None = None  # the message is refused for what it is, not for what is in it
 
 
@@ -62,12 +62,12 @@ class Reader:
         self._settings = settings
         self.options = settings.section(Hl7Settings)
         named = [(path.name, found) for path, found in load_mappings(settings.mappings_dir).items()]
-        self._mappings = [(name, found, Orders(found)) for name, found in (*named, ("", _OWN_LAYOUT))]
-        self._kept_dialect = lru_cache(maxsize=256)(self._dialect)
+        self._mappings = [(name, found, OrderReader(found)) for name, found in (*named, ("", _NO_MAPPING))]
+        self._cached_dialect = lru_cache(maxsize=256)(self._dialect)
 
     def dialect_of(self, message: Message) -> Dialect:
         header = message.segments[0]
-        return self._kept_dialect(_DIALECT_FIELDS(header.fields), header.codec)
+        return self._cached_dialect(_DIALECT_FIELDS(header.fields), header.codec)
 
     def _dialect(self, fields: tuple[str, ...], codec: str) -> Dialect:
         application, facility = (component(raw, 1, codec) or component(raw, 2, codec) for raw in fields[:2])
@@ -157,24 +157,24 @@ class Reader:
         if parsed.message is None:
             parsed.message, parsed.mapping = message, dialect.mapping
             reading.sender, reading.control_id = dialect.sender, message.segments[0].text(10)
-            reading.type = f"{dialect.kind}^{dialect.event}" if dialect.event else dialect.kind
+            reading.type = f"{dialect.kind}^{dialect.trigger}" if dialect.trigger else dialect.kind
         too_large = message.fault and message.fault.code is Error.VALUE_TOO_LONG and message.fault.problem
         if dialect.barred:
             parsed.rejection = dialect.barred
             reading.problems.append(dialect.barred)
             return
-        content = Content(message, dialect.orders, dialect.patients, dialect.zone, dialect.application)
-        content.read(dialect.kind, dialect.event)
-        if not (content.facts or content.problems or too_large):
-            reading.skipped = content.skipped or f"{dialect.kind} messages hold no eye exams"
+        event = EventReader(message, dialect.orders, dialect.patients, dialect.zone, dialect.application)
+        event.read(dialect.kind, dialect.trigger)
+        if not (event.facts or event.problems or too_large):
+            reading.skipped = event.skipped or f"{dialect.kind} messages hold no eye exams"
         elif dialect.rehearsal and dialect.unsupported:
             reading.skipped = dialect.unsupported.cause
             # Only the sender of an eye exam needs telling: the rest of a test feed is none of our business.
-            parsed.rejection = parsed.rejection or (dialect.unsupported if unread(content.facts) else None)
+            parsed.rejection = parsed.rejection or (dialect.unsupported if unread(event.facts) else None)
         elif doubt := dialect.unsupported or (message.fault and message.fault.problem):
             parsed.rejection = parsed.rejection or dialect.unsupported or too_large or None
-            reading.facts += unread(content.facts)
+            reading.facts += unread(event.facts)
             reading.problems.append(doubt)
         else:
-            reading.facts += content.facts
-            reading.problems += content.problems
+            reading.facts += event.facts
+            reading.problems += event.problems

@@ -8,7 +8,7 @@ from fhir.resources.R4B.bodystructure import BodyStructure
 from fhir.resources.R4B.codeableconcept import CodeableConcept
 from msgspec import Struct
 
-from gateway.formats.fhir.incoming.parsing import Fault, Resource, decode, remembered, validated
+from gateway.formats.fhir.incoming.parsing import Fault, Resource, cached_element, decode, validated
 from gateway.formats.fhir.incoming.references import References
 from gateway.terminology import codes, synonyms
 from gateway.terminology.codes import Code
@@ -63,7 +63,7 @@ def eyes_of(structure: Resource) -> frozenset[Eye]:
     return _structure(structure.core()) if structure.kind == "BodyStructure" else frozenset()
 
 
-@remembered
+@cached_element
 def _structure(text: bytes) -> frozenset[Eye]:
     structure = validated(BodyStructure, text)
     parts = structure.location, *(structure.locationQualifier or ())
@@ -97,7 +97,7 @@ class _Identifier(Struct):
     value: str = ""
 
 
-def business_name(resource: Resource) -> str | None:
+def business_identifier(resource: Resource) -> str | None:
     """The sender's own name for it, whatever the order of its identifiers."""
     identifiers = decode(resource.fields().get("identifier", b"[]"), list[_Identifier], "identifier")
     named = [(i.use != "official", f"{i.system}|{i.value}") for i in identifiers if i.value]

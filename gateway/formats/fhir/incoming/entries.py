@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl
 
 from msgspec import Raw, Struct
 
-from gateway.formats.fhir.incoming.envelope import Filed, Request, Route
+from gateway.formats.fhir.incoming.envelope import Request, Route, Withdrawals
 from gateway.formats.fhir.incoming.parsing import MAX_ENTRIES, Fault, Resource, check_shape, decode
 from gateway.formats.fhir.incoming.references import located
 from gateway.formats.fhir.terms import ID
@@ -35,7 +35,7 @@ class Entry:
     facts: list[Fact] = field(default_factory=list)
     patient: PatientId | None = None
     address: str | None = None  # where it is kept
-    filed: Filed = field(default_factory=list)
+    filed: Withdrawals = field(default_factory=list)
 
     def refuse(self, fault: Fault) -> None:
         self.problem = Problem(".".join(filter(None, (self.where, fault.where))), str(fault), fault.code)

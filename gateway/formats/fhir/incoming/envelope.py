@@ -17,7 +17,7 @@ GROUP_OF = "group of "
 _START = b'{"isopter":1,'
 
 # For each exam or operation that a resource stands for, the fact that would withdraw it.
-Filed = list[ExamReport | Procedure]
+Withdrawals = list[ExamReport | Procedure]
 
 
 class Route(StrEnum):
@@ -36,7 +36,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     site: str = ""  # Isopter's base URL as the sender knows it, for absolute references to what it sent
 
 
-class Found(Struct, omit_defaults=True):
+class ResolvedResource(Struct, omit_defaults=True):
     resource: Raw = Raw(b"null")
     address: str = ""  # empty if it has been deleted
     written: datetime | None = None  # None if it was only ever created
@@ -46,14 +46,14 @@ class Write(Struct, omit_defaults=True):
     """Where a create, update or delete stands among the versions of its resource."""
 
     written: datetime | None = None
-    replaces: Filed = []
+    replaces: Withdrawals = []
     stale: bool = False
 
 
 class Sources(Protocol):
     """What lies outside the message."""
 
-    def find(self, address: str) -> Found | None: ...
+    def find(self, address: str) -> ResolvedResource | None: ...
 
     def write(self, address: str, digest: bytes, stated: datetime | None) -> Write: ...
 
@@ -63,10 +63,10 @@ class Header(Struct, omit_defaults=True):
 
     isopter: int  # the version of this format
     request: Request
-    found: dict[str, Found] = {}
+    found: dict[str, ResolvedResource] = {}
     writes: dict[str, Write] = {}
 
-    def find(self, address: str) -> Found | None:
+    def find(self, address: str) -> ResolvedResource | None:
         return self.found.get(address)
 
     def write(self, address: str, digest: bytes, stated: datetime | None) -> Write:

@@ -1,4 +1,4 @@
-"""Observations and DiagnosticReports as reports of exams, whole or in pieces."""
+"""Observations and DiagnosticReports as reports of exams, whole or in partials."""
 
 from contextlib import suppress
 from copy import copy
@@ -6,27 +6,27 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from gateway.formats.fhir.incoming import measurements, results
-from gateway.formats.fhir.incoming.elements import business_name
+from gateway.formats.fhir.incoming import measurements, observations
+from gateway.formats.fhir.incoming.elements import business_identifier
 from gateway.formats.fhir.incoming.envelope import FILES
 from gateway.formats.fhir.incoming.groups import Groups
+from gateway.formats.fhir.incoming.observations import ParsedResult
 from gateway.formats.fhir.incoming.parsing import Fault, Resource
 from gateway.formats.fhir.incoming.patients import Patients
 from gateway.formats.fhir.incoming.references import References
-from gateway.formats.fhir.incoming.results import Result
 from gateway.record.facts import UNDATED, ExamReport, Status, Unread
 from gateway.record.findings import Findings, Unreadable
 from gateway.record.identity import PatientId, Person, stable_id
-from gateway.record.partial_exams import assemble, is_enough
+from gateway.record.partial_exams import assemble, makes_an_exam
 from gateway.terminology import codes
 from ml.clinical.exams import Eye, Kind
 
 
-class Exams:
+class ExamReader:
     def __init__(self, references: References, patients: Patients, zone: ZoneInfo | None) -> None:
         self._references, self._patients, self._zone = references, patients, zone
         self.groups = Groups(references)
-        self._results: dict[Resource, Result] = {}
+        self._results: dict[Resource, ParsedResult] = {}
         self._reports: dict[Resource, list[ExamReport]] = {}
 
     def reports(self, resource: Resource) -> list[ExamReport]:
@@ -38,7 +38,7 @@ class Exams:
                 if one in self.groups.missing and not withdrawn:
                     raise self.groups.missing[one]
                 if one not in self._reports:
-                    parts = self.result(one).halves or [one]
+                    parts = self.result(one).per_eye or [one]
                     self._reports[one] = [found for part in parts if (found := self._report(part, one))]
             except Unreadable as error:
                 fault = Fault.of(error)
@@ -47,8 +47,14 @@ class Exams:
                 if not withdrawn:
                     raise Fault(fault.code, f"{one.where}.{fault.where}".rstrip(".") + f": {fault}") from None
             reports += self._reports.get(one, [])
-        if reports and not withdrawn and (results.listed(resource) or self.result(resource).label.study):
-            self._check_sum(resource, [report for report in reports if report.status is not Status.WITHDRAWN])
+        if (
+            reports
+            and not withdrawn
+            and (observations.member_references(resource) or self.result(resource).meaning.study)
+        ):
+            self._check_members(
+                resource, [report for report in reports if report.status is not Status.WITHDRAWN]
+            )
         return reports
 
     def unread(self, resource: Resource) -> list[Unread]:
@@ -57,8 +63,8 @@ class Exams:
             patient, _ = self._subject(resource, self.groups.ancestors(resource, outside=False))
             name = self._name(resource)
             # Under a name of its own, any later version puts it right, whichever eye that has.
-            eye = None if name else results.side(resource, self._references)
-            key = name or self._what(resource)
+            eye = None if name else observations.laterality(resource, self._references)
+            key = name or self._anonymous_key(resource)
             return [Unread(patient=patient, at=resource.written or UNDATED, key=key, eye=eye)]
         return []
 
@@ -67,50 +73,52 @@ class Exams:
         family = self.groups.family(resource) if self.groups.about_eyes(resource) else []
         return sorted({eye for one in family if (eye := self.result(one).findings.eye)})
 
-    def result(self, resource: Resource) -> Result:
+    def result(self, resource: Resource) -> ParsedResult:
         if resource not in self._results:
-            self._results[resource] = results.read(resource, self._references, self._zone)
+            self._results[resource] = observations.read(resource, self._references, self._zone)
         return self._results[resource]
 
     def _report(self, resource: Resource, sent: Resource) -> ExamReport | None:
         """`resource` is the one that was sent, or one eye's half of it."""
-        result, is_group = self.result(resource), bool(results.listed(resource))
+        result, is_group = self.result(resource), bool(observations.member_references(resource))
         own, status = result.findings, result.status
         if status is None:
             return None
-        study = result.label.study
+        study = result.meaning.study
         alone = bool(study and not is_group and own.eye and own.day and "subject" in resource.fields())
-        line = self.groups.ancestors(sent, outside=not alone)
-        patient, person = self._subject(resource, line)
-        statuses = [self.result(group).status for group in line]
+        ancestors = self.groups.ancestors(sent, outside=not alone)
+        patient, person = self._subject(resource, ancestors)
+        statuses = [self.result(group).status for group in ancestors]
         if Status.WITHDRAWN in statuses:
             status = Status.WITHDRAWN
         elif Status.CORRECTED in statuses and status is Status.FINAL and not resource.name:
             status = Status.CORRECTED
 
-        findings = self._in_context(resource, line, status is Status.WITHDRAWN)
+        findings = self._in_context(resource, ancestors, status is Status.WITHDRAWN)
         measured = bool(own.values or own.points or own.printouts)
-        whole = bool(study and not is_group and not line and (is_enough(own) or status is Status.WITHDRAWN))
+        whole = bool(
+            study and not is_group and not ancestors and (makes_an_exam(own) or status is Status.WITHDRAWN)
+        )
         exam = None
         if status is Status.WITHDRAWN:
             findings = Findings(findings.eye, findings.day, findings.time)
         elif whole:
             exam = findings.exam()
-        elif measured or result.label.known in (codes.PATTERN, codes.STRATEGY):
-            _check_piece(findings)
+        elif measured or result.meaning.known in (codes.PATTERN, codes.STRATEGY):
+            _check_partial(findings)
         elif is_group:
             # It adds nothing to the exam, but shows that an unread version of it has been put right.
             findings = Findings(findings.eye, findings.day)
-        elif result.label.known or (line and not study):
+        elif result.meaning.known or (ancestors and not study):
             return None
         else:
-            cause = f"{str(result.label.named)!r} holds no measurement under a code that Isopter knows"
+            cause = f"{str(result.meaning.named)!r} holds no measurement under a code that Isopter knows"
             raise Fault("not-supported", cause, "code")
 
         key, exact = self._key(resource, patient, findings, whole)
         if exact and resource is not sent:
             key = f"{key}#{findings.eye}"
-        written = max(filter(None, [one.written for one in (resource, *line)]), default=None)
+        written = max(filter(None, [one.written for one in (resource, *ancestors)]), default=None)
         on_server = resource.name and resource.base.startswith("http")
         return ExamReport(
             patient=patient,
@@ -123,41 +131,41 @@ class Exams:
             patch=None if exam else findings,
             reported=result.issued or resource.last_updated,
             written=written,
-            part_of=None if whole else self._group_name(line[0]) if line else "",
+            part_of=None if whole else self._group_name(ancestors[0]) if ancestors else "",
             source=f"Observation/{resource.id}" if on_server and resource.kind == "Observation" else None,
         )
 
-    def _check_sum(self, study: Resource, reports: list[ExamReport]) -> None:
-        """A lone piece can wait for the others, but what claims to be an exam must come to one."""
-        pieces = [report for report in reports if report.part_of is not None]
-        if not pieces or len(pieces) < len(reports):
+    def _check_members(self, study: Resource, reports: list[ExamReport]) -> None:
+        """A lone partial can wait for the others, but what claims to be an exam must come to one."""
+        partials = [report for report in reports if report.part_of is not None]
+        if not partials or len(partials) < len(reports):
             return
-        exams, clear = assemble(pieces)
+        exams, clear = assemble(partials)
         if not clear:
             raise Fault("invalid", "the exam has two values for one measure or point")
         final = self.result(study).status is not Status.PRELIMINARY
         if (
             not exams
             and final
-            and self.result(study).label.study
+            and self.result(study).meaning.study
             and not self.groups.ancestors(study, outside=True)
         ):
             raise Fault(
                 "required", "the exam holds no MD, VFI, points or thickness under a code that Isopter knows"
             )
 
-    def _subject(self, resource: Resource, line: list[Resource]) -> tuple[PatientId, Person | None]:
-        named = list(filter(None, map(self._patients.subject, (resource, *line))))
+    def _subject(self, resource: Resource, ancestors: list[Resource]) -> tuple[PatientId, Person | None]:
+        named = list(filter(None, map(self._patients.subject, (resource, *ancestors))))
         if not named:
             raise Fault("required", "the result does not say who the patient is", "subject")
         if len({patient for patient, _ in named}) > 1:
             raise Fault("invalid", "the result and its report name different patients", "subject")
         return next((pair for pair in named if pair[1]), named[0])
 
-    def _in_context(self, resource: Resource, line: list[Resource], lenient: bool) -> Findings:
+    def _in_context(self, resource: Resource, ancestors: list[Resource], lenient: bool) -> Findings:
         """Its findings, with what only its panel or report states."""
         findings = copy(self.result(resource).findings)
-        for group in line:
+        for group in ancestors:
             above = self.result(group).findings
             if above.eye and findings.eye not in (None, above.eye) and not lenient:
                 raise Fault("invalid", "the result and its report name different eyes", "bodySite")
@@ -172,7 +180,7 @@ class Exams:
 
     def _eye_among(self, group: Resource) -> Eye | None:
         """The eye that a member of the group states as its value."""
-        members = [m for m in self.groups.members(group) if _label(m).known == codes.EYE]
+        members = [m for m in self.groups.members(group) if _meaning(m).known == codes.EYE]
         eyes = {self.result(member).findings.eye for member in members}
         return eyes.pop() if len(eyes) == 1 else None
 
@@ -180,7 +188,7 @@ class Exams:
         """What the versions of a result have in common, and whether that can only be one exam."""
         if name := self._name(resource):
             return name, True
-        own, what = self.result(resource).findings, self._what(resource)
+        own, what = self.result(resource).findings, self._anonymous_key(resource)
         if not self._identifier(resource):
             detail = msgspec.msgpack.encode(own, order="sorted")
         elif whole:
@@ -200,25 +208,27 @@ class Exams:
             in_file = (
                 f"{FILES}{one.kind}/{one.id}" if one.base == FILES and one.id and not one.container else None
             )
-            if identifier := business_name(one) or one.condition or in_file:
+            if identifier := business_identifier(one) or one.condition or in_file:
                 return identifier
         return None
 
-    def _what(self, resource: Resource) -> str:
-        label = _label(resource)
-        code = codes.STUDIES.get(label.study, Kind.FIELD) if label.study else label.known
+    def _anonymous_key(self, resource: Resource) -> str:
+        meaning = _meaning(resource)
+        code = codes.STUDIES.get(meaning.study, Kind.FIELD) if meaning.study else meaning.known
         # With no identifier, the local time is all that ties an unread result to the one sent in its place.
         when = bytes(resource.fields().get("effectiveDateTime", b""))[: len('"2024-03-12T09:42')]
-        return stable_id(resource.kind, self._identifier(resource) or when, code or label.named)
+        return stable_id(resource.kind, self._identifier(resource) or when, code or meaning.named)
 
     def _group_name(self, group: Resource) -> str:
-        return self._name(group) or (self._what(group) if self._identifier(group) else group.digest.hex())
+        return self._name(group) or (
+            self._anonymous_key(group) if self._identifier(group) else group.digest.hex()
+        )
 
 
-def _label(resource: Resource) -> measurements.Label:
-    return measurements.label(resource.fields().get("code", b"null"))
+def _meaning(resource: Resource) -> measurements.CodeMeaning:
+    return measurements.meaning_of(resource.fields().get("code", b"null"))
 
 
-def _check_piece(findings: Findings) -> None:
-    """By the rules for a whole exam, though a piece may hold no more than the test's pattern."""
+def _check_partial(findings: Findings) -> None:
+    """By the rules for a whole exam, though a partial may hold no more than the test's pattern."""
     msgspec.structs.replace(findings, values=findings.values or {"md": 0.0}).exam()

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from contextlib import suppress
 
-from gateway.formats.fhir.incoming import results
+from gateway.formats.fhir.incoming import observations
 from gateway.formats.fhir.incoming.envelope import GROUP_OF
 from gateway.formats.fhir.incoming.parsing import Fault, Resource
 from gateway.formats.fhir.incoming.references import Deleted, References, Unresolved, located
@@ -22,8 +22,8 @@ class Groups:
     def about_eyes(self, resource: Resource, level: int = 0) -> bool:
         """By its own codes, or by those of its members."""
         if resource not in self._about_eyes:
-            own = self._about_eyes[resource] = results.is_about_eyes(resource)
-            if resource.kind in results.RESULTS and not resource.is_echo:
+            own = self._about_eyes[resource] = observations.is_about_eyes(resource)
+            if resource.kind in observations.RESULTS and not resource.is_echo:
                 self._members[resource] = self._link(resource, own, level)
                 self._about_eyes[resource] = own or bool(self._members[resource])
         return self._about_eyes[resource]
@@ -44,17 +44,19 @@ class Groups:
 
     def ancestors(self, resource: Resource, outside: bool) -> list[Resource]:
         """The nearest first. With `outside`, those that came in other messages count too."""
-        line: list[Resource] = []
+        ancestors: list[Resource] = []
         level = [resource]
         for _ in range(MAX_LEVELS):
             above = [group for one in level for group in self._parents[one] or self._sent_apart(one, outside)]
-            level = [group for group in dict.fromkeys(above) if group is not resource and group not in line]
-            line += sorted(level, key=lambda group: group.kind == "DiagnosticReport")
-        return line
+            level = [
+                group for group in dict.fromkeys(above) if group is not resource and group not in ancestors
+            ]
+            ancestors += sorted(level, key=lambda group: group.kind == "DiagnosticReport")
+        return ancestors
 
     def _link(self, group: Resource, about_eyes: bool, level: int) -> list[Resource]:
         members = []
-        for index, reference in enumerate(results.listed(group)):
+        for index, reference in enumerate(observations.member_references(group)):
             where = f"{'hasMember' if group.kind == 'Observation' else 'result'}[{index}]"
             try:
                 if level >= MAX_LEVELS:
@@ -82,7 +84,7 @@ class Groups:
             return []
         # A later version of the group may have dropped this member.
         with suppress(Fault):
-            places = [located(reference, group.base) for reference in results.listed(group)]
+            places = [located(reference, group.base) for reference in observations.member_references(group)]
             if located(member.address) in places:
                 return [group]
         return []

@@ -11,7 +11,7 @@ from fhir.resources.R4B.sampleddata import SampledData
 from msgspec import Raw
 
 from gateway.formats.fhir.incoming.elements import Concept, concept, eyes_named
-from gateway.formats.fhir.incoming.parsing import Fault, Fields, decode, remembered, validated
+from gateway.formats.fhir.incoming.parsing import Fault, Fields, cached_element, decode, validated
 from gateway.formats.fhir.terms import DEFINITIONS
 from gateway.record.findings import Findings, Layer, TestedPlace, Unreadable
 from gateway.terminology import codes, hints, synonyms, units
@@ -24,7 +24,7 @@ _OTHER_PATTERNS = {Code(codes.DCM, "111803"): "60-4", Code(codes.DCM, "111804"):
 _ANY_CODE = Raw(b'{"text":"any"}')
 
 
-class Label(NamedTuple):
+class CodeMeaning(NamedTuple):
     """What a code means here."""
 
     named: Concept
@@ -58,12 +58,12 @@ class Value(NamedTuple):
     other: bool = False  # of a type that no measure comes in
 
 
-@remembered
-def label(text: bytes) -> Label:
+@cached_element
+def meaning_of(text: bytes) -> CodeMeaning:
     named = concept(validated(CodeableConcept, text, "code"))
     # Our own code says the most: it gives a bare number its unit.
     known = min((c for c in named.codes if c in KNOWN), key=lambda c: c.system != codes.OURS, default=None)
-    return Label(named, known, codes.LAYERS.get(known) if known else None)
+    return CodeMeaning(named, known, codes.LAYERS.get(known) if known else None)
 
 
 def components(fields: Fields) -> list[Fields]:
@@ -74,7 +74,7 @@ def add_components(findings: Findings, parts: list[Fields]) -> None:
     points: dict[Layer, tuple[list[TestedPlace], list[float | None]]] = {layer: ([], []) for layer in Layer}
     for index, part in enumerate(parts):
         try:
-            meaning = label(part.pop("code", b"null"))
+            meaning = meaning_of(part.pop("code", b"null"))
             place = place_of(part.pop("extension", b"[]"))
             if meaning.known is None:
                 if place or any(code.system == codes.OURS for code in meaning.named.codes):
@@ -94,7 +94,7 @@ def add_components(findings: Findings, parts: list[Fields]) -> None:
             findings.add_points(layer, places, values)
 
 
-def add(findings: Findings, meaning: Label, place: TestedPlace | None, value: Value) -> None:
+def add(findings: Findings, meaning: CodeMeaning, place: TestedPlace | None, value: Value) -> None:
     if value == Value() or meaning.known is None:
         return
     named = value.named or Concept(texts=(value.text or "",))
@@ -137,12 +137,12 @@ def describe(findings: Findings, named: Concept, in_words: bool) -> tuple[Patter
     return pattern, strategy
 
 
-def sides(meaning: Label) -> set[Eye]:
+def sides(meaning: CodeMeaning) -> set[Eye]:
     """LOINC names the eye in the code."""
     return {eye for code in meaning.named.codes if (eye := codes.MEASURE_CODES.get(code, ("", None))[1])}
 
 
-def _measure(findings: Findings, meaning: Label, code: Code, value: Value) -> None:
+def _measure(findings: Findings, meaning: CodeMeaning, code: Code, value: Value) -> None:
     name = codes.MEASURE_CODES[code][0]
     for eye in sides(meaning):
         findings.state_eye(eye)
@@ -204,7 +204,7 @@ def _series(sampled: SampledData) -> Points:
     return tuple(marks[item] if item in marks else origin + factor * units.number(item) for item in items)
 
 
-@remembered
+@cached_element
 def place_of(text: bytes) -> TestedPlace | None:
     for raw in decode(text, list[Raw], "extension"):
         extension = validated(Extension, raw, "extension")
@@ -220,7 +220,7 @@ def place_of(text: bytes) -> TestedPlace | None:
     return None
 
 
-@remembered
+@cached_element
 def _component_value(text: bytes) -> Value:
     component = validated(
         ObservationComponent, msgspec.json.encode(decode(text, Fields) | {"code": _ANY_CODE})
@@ -230,11 +230,11 @@ def _component_value(text: bytes) -> Value:
     return value_of(component)
 
 
-@remembered
+@cached_element
 def _point_value(text: bytes) -> float | None:
     return _point(_component_value(text), Layer.SENSITIVITY)
 
 
-@remembered
+@cached_element
 def _deviation(text: bytes) -> float | None:
     return _point(_component_value(text), Layer.TOTAL_DEVIATION)

@@ -7,10 +7,10 @@ from datetime import datetime
 
 import msgspec
 
-from gateway.formats.fhir.incoming import results, surgery
+from gateway.formats.fhir.incoming import observations, surgery
 from gateway.formats.fhir.incoming.entries import TAKEN, Entry, entries_of
 from gateway.formats.fhir.incoming.envelope import Header, Request, Route, Sources, Write, first_line
-from gateway.formats.fhir.incoming.exams import Exams
+from gateway.formats.fhir.incoming.exams import ExamReader
 from gateway.formats.fhir.incoming.parsing import Fault, Resource
 from gateway.formats.fhir.incoming.patients import Patients
 from gateway.formats.fhir.incoming.references import References
@@ -27,12 +27,12 @@ ECHO = "it is Isopter's own copy"
 _DELETED = b"deleted"
 
 
-class Message:
+class IncomingMessage:
     def __init__(self, settings: Settings, request: Request, original: bytes, sources: Sources) -> None:
         self.request, self._sources, self._zone = request, sources, settings.timezone
         self.references = References(sources)
         self._patients = Patients(settings, self.references)
-        self._exams = Exams(self.references, self._patients, self._zone)
+        self._exams = ExamReader(self.references, self._patients, self._zone)
         self.writes: dict[str, Write] = {}
         self.digests: dict[str, bytes] = {}
         try:
@@ -123,7 +123,7 @@ class Message:
     def _link(self, entry: Entry) -> None:
         if (
             entry.resource
-            and entry.kind in results.RESULTS
+            and entry.kind in observations.RESULTS
             and not self._exams.groups.about_eyes(entry.resource)
         ):
             entry.skipped = "it is not an eye exam"
@@ -133,7 +133,7 @@ class Message:
         if resource is None or entry.kind == "Patient":
             return
         filed: list[ExamReport] | list[Procedure] = []
-        if entry.kind in results.RESULTS:
+        if entry.kind in observations.RESULTS:
             filed = self._exams.reports(resource)
         elif entry.kind == "Procedure" and (operation := surgery.operation(resource)):
             filed = surgery.procedures(resource, operation, self.references, self._patients, self._zone)
@@ -182,7 +182,7 @@ class Message:
 
     def _mark_unread(self, entry: Entry) -> None:
         unread: list[Fact] = []
-        if entry.resource and entry.kind in results.RESULTS and not entry.skipped:
+        if entry.resource and entry.kind in observations.RESULTS and not entry.skipped:
             unread += self._exams.unread(entry.resource)
         entry.facts, entry.patient = unread, unread[0].patient if unread else entry.patient
 

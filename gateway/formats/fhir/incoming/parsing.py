@@ -109,7 +109,7 @@ def validated(model: type[M], text: bytes | Raw, where: str = "") -> M:
         raise Fault("structure", f"this is not a valid {model.__name__}", where) from None
 
 
-def remembered(read: Callable[[bytes], T]) -> Callable[[bytes | Raw], T]:
+def cached_element(read: Callable[[bytes], T]) -> Callable[[bytes | Raw], T]:
     """Cache what a short element means. Every field repeats the same codes, places and values."""
     cached = lru_cache(maxsize=4096)(read)
 

@@ -8,7 +8,7 @@ from fhir.resources.R4B.identifier import Identifier
 from fhir.resources.R4B.patient import Patient
 from fhir.resources.R4B.reference import Reference
 
-from gateway.formats.fhir.incoming.parsing import Fault, Resource, remembered, validated
+from gateway.formats.fhir.incoming.parsing import Fault, Resource, cached_element, validated
 from gateway.formats.fhir.incoming.references import Deleted, References, Unresolved
 from gateway.record.facts import UNDATED, Demographics, Fact, Merge
 from gateway.record.identity import Authorities, PatientId, Person
@@ -141,12 +141,12 @@ def _pointer(reference: Reference | None, where: str) -> Pointer:
     return Pointer(None, Number(system or None, value.strip()))
 
 
-@remembered
+@cached_element
 def _subject(text: bytes) -> Pointer:
     return _pointer(validated(Reference, text, "subject"), "subject")
 
 
-@remembered
+@cached_element
 def _details(text: bytes) -> _Details:
     patient = validated(Patient, text)
     names = [name for name in patient.name or () if name.use not in ("old", "maiden", "nickname")]

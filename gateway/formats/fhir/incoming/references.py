@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from msgspec import Raw
 
-from gateway.formats.fhir.incoming.envelope import FILES, Found, Sources
+from gateway.formats.fhir.incoming.envelope import FILES, ResolvedResource, Sources
 from gateway.formats.fhir.incoming.parsing import MAX_ENTRIES, Fault, Resource, decode
 from gateway.formats.fhir.terms import ID
 
@@ -31,7 +31,7 @@ def located(reference: str, base: str = "") -> tuple[str, str] | None:
 class References:
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
-        self.found: dict[str, Found] = {}
+        self.found: dict[str, ResolvedResource] = {}
         self._inside: dict[str, list[Resource]] = defaultdict(list)
         self._outside: dict[str, Resource | None] = {}
         self._contained: dict[Resource, dict[str | None, Resource]] = {}
@@ -75,7 +75,7 @@ class References:
             self._outside[address] = self._taken(address, found) if found else None
         return self._outside[address]
 
-    def _taken(self, address: str, found: Found) -> Resource | None:
+    def _taken(self, address: str, found: ResolvedResource) -> Resource | None:
         self.found[address] = found
         if not found.address:
             return None

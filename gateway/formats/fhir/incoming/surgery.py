@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 from fhir.resources.R4B.procedure import Procedure as FhirProcedure
 
 from gateway.formats.fhir.incoming import measurements
-from gateway.formats.fhir.incoming.elements import business_name, eyes_at, moment
+from gateway.formats.fhir.incoming.elements import business_identifier, eyes_at, moment
 from gateway.formats.fhir.incoming.parsing import Fault, Resource, validated
 from gateway.formats.fhir.incoming.patients import Patients
 from gateway.formats.fhir.incoming.references import References
@@ -19,7 +19,7 @@ _UNDONE = "not-done", "entered-in-error"
 
 
 def operation(resource: Resource) -> Operation | None:
-    named = measurements.label(resource.fields().get("code", b"{}")).named
+    named = measurements.meaning_of(resource.fields().get("code", b"{}")).named
     found = {synonyms.operation_coded(code.code) for code in named.codes} | set(
         map(synonyms.operation, named.texts)
     )
@@ -35,7 +35,7 @@ def procedures(
     # An update withdraws what its earlier version filed, whatever else it says.
     if model.status != "completed" and (resource.name or not withdrawn):
         return []
-    named = measurements.label(resource.fields()["code"]).named
+    named = measurements.meaning_of(resource.fields()["code"]).named
     eyes: set[Eye] = set().union(*(eyes_at(site, resource, references) for site in model.bodySite or ()))
     in_title: set[Eye] = set().union(*map(synonyms.eyes, named.texts))
     if eyes and in_title and not eyes & in_title:
@@ -57,7 +57,7 @@ def procedures(
             patient=subject[0],
             person=subject[1],
             at=resource.written or UNDATED,
-            key=resource.name or business_name(resource) or resource.condition or stable_id(day),
+            key=resource.name or business_identifier(resource) or resource.condition or stable_id(day),
             surgery=Surgery(eye, day, kind, str(named)),
             withdrawn=withdrawn,
         )

@@ -4,62 +4,63 @@ from datetime import date
 
 from msgspec import Struct
 
-from gateway.formats.hl7.errors import Error, Misfit
-from gateway.formats.hl7.layout import A_GRID, DELETING, Row
+from gateway.formats.hl7.errors import Error, ObxFault
 from gateway.formats.hl7.mapping import Grouping
+from gateway.formats.hl7.obx_layout import DELETING, FEWEST_GRID_POINTS, Obx
 from gateway.record.findings import Layer, TestedPlace
 from ml.clinical.exams import MEASURES, Eye, Kind
 
 
-class Series(Struct):
+class PointSeries(Struct):
     """Points of one layer that are sent one to an OBX, all by place or all by number."""
 
     layer: Layer
     scale: float
-    rows: list[Row]
+    rows: list[Obx]
     places: tuple[TestedPlace, ...]  # as sent
 
 
-class Part:
+class ObxGroup:
     """The rows that make one exam."""
 
-    def __init__(self, eye: Eye | None, rows: list[Row]) -> None:
+    def __init__(self, eye: Eye | None, rows: list[Obx]) -> None:
         self.eye, self.rows = eye, rows
         measured = [row for row in rows if row.kind]
-        self.worded = [row for row in rows if not row.kind and row.meaning.name != "eye"]
+        self.descriptors = [row for row in rows if not row.kind and row.meaning.name != "eye"]
         self.measures = [row for row in measured if row.meaning.name in MEASURES]
         points = [row for row in measured if row.meaning.name not in MEASURES]
         self.lists = [row for row in points if row.place is None and row.number is None]
-        series: dict[tuple[str, float, bool], list[Row]] = {}
+        series: dict[tuple[str, float, bool], list[Obx]] = {}
         for row in points:
             if row.place or row.number is not None:
                 series.setdefault((row.meaning.name, row.meaning.scale, not row.place), []).append(row)
         self.series = [
-            Series(Layer(name), scale, alike, tuple(row.place for row in alike if row.place))
+            PointSeries(Layer(name), scale, alike, tuple(row.place for row in alike if row.place))
             for (name, scale, _), alike in series.items()
         ]
         self.statuses = frozenset(row.status for row in rows)
-        self.gone = {row.index for row in rows if row.status in DELETING}
+        self.deleted = {row.index for row in rows if row.status in DELETING}
         # One deleted value is a correction. The eye, or a whole grid, takes the exam with it.
-        self.all_gone = bool(self.gone) and all(row.status in DELETING for row in measured)
+        self.all_deleted = bool(self.deleted) and all(row.status in DELETING for row in measured)
         self.withdrawn = any(row.meaning.name == "eye" and row.status in ("D", "W") for row in rows) or (
-            self.all_gone and ("W" in self.statuses or bool(self.lists) or len(points) >= A_GRID)
+            self.all_deleted
+            and ("W" in self.statuses or bool(self.lists) or len(points) >= FEWEST_GRID_POINTS)
         )
 
 
-def divide(
-    rows: list[Row],
+def group_by_exam(
+    rows: list[Obx],
     grouping: Grouping,
     ordered: tuple[Eye, ...],
     stated: dict[int, tuple[Eye, ...]],
     days: tuple[date | None, ...],
-) -> list[Part]:
+) -> list[ObxGroup]:
     """`ordered` are the eyes that the order names, and `stated` those that OBXs give as their value."""
     eyes = _eye_of_each(rows, grouping, ordered, stated)
     both = any(len(named) > 1 for named in (ordered, *stated.values()))
     sided = {eyes[row.index] for row in rows if row.kind} - {None}
     scanned = {eyes[row.index] for row in rows if row.kind is Kind.OCT} - {None}
-    exams: dict[tuple[Eye | None, date | None], list[Row]] = {}
+    exams: dict[tuple[Eye | None, date | None], list[Obx]] = {}
     for row in rows:
         if row.kind is None:
             continue
@@ -68,7 +69,7 @@ def divide(
         if eye is None and row.kind is Kind.OCT and len(scanned) == 1 and not both:
             (eye,) = scanned
         if eye is None and (both or sided):
-            raise Misfit(
+            raise ObxFault(
                 row.index, 3, "the OBX does not say which eye it is of", Error.REQUIRED_FIELD_MISSING
             )
         exams.setdefault((eye, days[row.index] if days else None), []).append(row)
@@ -84,11 +85,11 @@ def divide(
             for row in unmeasured
             if eyes[row.index] in (None, eye) and (field or row.meaning.name in ("eye", "device"))
         ]
-    return [Part(eye, own) for (eye, _), own in exams.items()]
+    return [ObxGroup(eye, own) for (eye, _), own in exams.items()]
 
 
 def _eye_of_each(
-    rows: list[Row], grouping: Grouping, ordered: tuple[Eye, ...], stated: dict[int, tuple[Eye, ...]]
+    rows: list[Obx], grouping: Grouping, ordered: tuple[Eye, ...], stated: dict[int, tuple[Eye, ...]]
 ) -> dict[int, Eye | None]:
     groups, section = {}, ""
     for row in rows:
@@ -103,6 +104,6 @@ def _eye_of_each(
         sides |= {row.eye} if row.eye else set()
         if len(sides) > 1:
             field = 5 if row.index in stated else 3
-            raise Misfit(row.index, field, "the exam names both the right and the left eye")
+            raise ObxFault(row.index, field, "the exam names both the right and the left eye")
         eyes[row.index] = sides.pop() if sides else None
     return eyes

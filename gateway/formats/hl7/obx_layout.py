@@ -5,9 +5,9 @@ from itertools import zip_longest
 
 from msgspec import Struct
 
-from gateway.formats.hl7.errors import Error, Misfit
+from gateway.formats.hl7.errors import Error, ObxFault
 from gateway.formats.hl7.mapping import IGNORE, LAYERS, Grouping, Mapping, Meaning, place
-from gateway.formats.hl7.message import Observations, Order, component
+from gateway.formats.hl7.message import ObxTable, Order, component
 from gateway.formats.hl7.vocabulary import Coded, Entry, Term, Vocabulary
 from gateway.record.findings import TestedPlace, Unreadable
 from gateway.terminology import codes, synonyms, units
@@ -22,13 +22,13 @@ CONFIRMING = frozenset("UV")
 DELETING = frozenset("DWX")
 _NO_RESULT = frozenset("INO")
 _STATUSES = CORRECTING | PROVISIONAL | CONFIRMING | DELETING | _NO_RESULT | {"F", ""}
-A_GRID = 40  # this many OBXs of one family are a field's points
+FEWEST_GRID_POINTS = 40  # this many OBXs of one family are a field's points
 _LONGEST_CELL = 1000
 CACHE_SIZE = 256
 _LARGEST_CACHED = 32 * 1024  # characters of OBX
 
 
-class Row(Struct):
+class Obx(Struct):
     index: int
     meaning: Meaning
     kind: Kind | None  # None where it is no measurement
@@ -42,15 +42,15 @@ class Row(Struct):
     strategy: Strategy | None = None
 
 
-class Layout:
+class ObxLayout:
     """`columns` are those of FIELDS, and then that in which the mapping finds the eye, if there is one."""
 
     def __init__(self, columns: list[list[str]], mapping: Mapping, vocabulary: Vocabulary) -> None:
         self._mapping, self._vocabulary = mapping, vocabulary
-        self.rows: list[Row] = []
+        self.rows: list[Obx] = []
         self.ignored: dict[int, str] = {}
         self.unknown: list[int] = []  # ignored, with nothing to show that they are harmless
-        self.misfit: Misfit | None = None  # matters only if the order is about eyes
+        self.fault: ObxFault | None = None  # matters only if the order is about eyes
         self.about_eyes = self.awaited = False
         self._families: Counter[str] = Counter()
         for index, cells in enumerate(zip_longest(*columns, fillvalue="")):
@@ -62,9 +62,9 @@ class Layout:
                     self.ignored[index] = "the mapping ignores this code"
                 else:
                     self._add(index, entry.coded, entry.term, *(cell[:_LONGEST_CELL] for cell in cells[1:]))
-            except Misfit as misfit:
-                self.misfit = self.misfit or misfit.with_traceback(None)
-        self.worded = [row.index for row in self.rows if row.kind is None]
+            except ObxFault as fault:
+                self.fault = self.fault or fault.with_traceback(None)
+        self.descriptors = [row.index for row in self.rows if row.kind is None]
 
     def _unknown(self, index: int, entry: Entry, sub_id: str) -> None:
         self.ignored[index] = "the code is neither standard nor in the mapping"
@@ -75,23 +75,23 @@ class Layout:
         code = entry.coded.texts[0] if entry.coded.texts else ""
         family = code.rstrip("0123456789+-_,. ")
         self._families[family] += (family != code and bool(family)) or bool(place(sub_id))
-        if entry.hint or self._families[family] == A_GRID:
+        if entry.hint or self._families[family] == FEWEST_GRID_POINTS:
             guess = entry.hint or "a point"
             cause = f"the code {code[:40]!r} is not mapped, and may be {guess}; map or ignore it"
-            raise Misfit(index, 3, cause, Error.TABLE_VALUE_NOT_FOUND)
+            raise ObxFault(index, 3, cause, Error.TABLE_VALUE_NOT_FOUND)
 
     def _add(self, index: int, coded: Coded, term: Term, *cells: str) -> None:
         sub_id, unit, status, method, device, site, *mapped = cells
         meaning, name = term.meaning, term.meaning.name
         kind = MEASURES[name].kind if name in MEASURES else Kind.FIELD if name in LAYERS else None
         unit = component(unit) or component(unit, 2) or meaning.unit
-        row = Row(index, meaning, kind, status.strip().upper(), component(sub_id), unit)
+        row = Obx(index, meaning, kind, status.strip().upper(), component(sub_id), unit)
         self.about_eyes |= name in LAYERS or (name in MEASURES and not MEASURES[name].generic)
         if row.status in _NO_RESULT:
             self.ignored[index], self.awaited = "it has no result yet", True
             return
         if row.status not in _STATUSES:
-            raise Misfit(index, 11, f"{status[:40]!r} is not a result status", Error.TABLE_VALUE_NOT_FOUND)
+            raise ObxFault(index, 11, f"{status[:40]!r} is not a result status", Error.TABLE_VALUE_NOT_FOUND)
         if name != "eye":
             row.eye = meaning.eye
             for field, raw in (
@@ -111,54 +111,54 @@ class Layout:
             self._locate(row, term)
         self.rows.append(row)
 
-    def _side(self, row: Row, field: int, raw: str) -> None:
+    def _side(self, row: Obx, field: int, raw: str) -> None:
         """Field 0 is the mapping's own."""
         try:
             named = self._vocabulary.eyes(raw, field in (0, 20)) if raw else ()
         except Unreadable as cause:
-            raise Misfit(row.index, field or 3, cause) from None
+            raise ObxFault(row.index, field or 3, cause) from None
         if len(named) > 1 or (named and row.eye not in (None, named[0])):
-            raise Misfit(row.index, field or 3, "the OBX names both the right and the left eye")
+            raise ObxFault(row.index, field or 3, "the OBX names both the right and the left eye")
         row.eye = named[0] if named else row.eye
 
-    def _locate(self, row: Row, term: Term) -> None:
+    def _locate(self, row: Obx, term: Term) -> None:
         try:
             units.require_decibels(row.unit if abs(row.meaning.scale) == 1 else "")
         except Unreadable as cause:
-            raise Misfit(row.index, 6, cause) from None
+            raise ObxFault(row.index, 6, cause) from None
         row.place, row.number = term.place or place(row.sub_id), term.number
         grouped = self._mapping.eye.grouping is Grouping.SUB_ID
         if not (row.place or grouped or row.number is not None) and row.sub_id.isdecimal():
             row.number = int(row.sub_id[:9]) if self._mapping.points.order else None
         if row.number is not None and self._mapping.points.order is None:
-            raise Misfit(row.index, 3, "the points are numbered, and the mapping gives no points.order")
+            raise ObxFault(row.index, 3, "the points are numbered, and the mapping gives no points.order")
 
 
-class Results(Struct):
-    layout: Layout
+class OrderResults(Struct):
+    layout: ObxLayout
     values: list[str]  # OBX-5 of each
     times: list[str]  # OBX-14 of each, or nothing
     cacheable: bool
 
 
-class Layouts:
+class ObxLayoutCache:
     """A sender repeats a few layouts all day, so each is worked out once."""
 
     def __init__(self, mapping: Mapping, vocabulary: Vocabulary) -> None:
         self._mapping, self._vocabulary = mapping, vocabulary
         self._sites = [(field, number) for name, field, number in mapping.eye.fields if name == "OBX"]
-        self._known: dict[tuple[object, ...], Layout] = {}
+        self._known: dict[tuple[object, ...], ObxLayout] = {}
 
-    def read(self, order: Order) -> Results:
-        table = Observations(order.segments)
+    def read(self, order: Order) -> OrderResults:
+        table = ObxTable(order.segments)
         columns = [table.column(field) for field in FIELDS]
         for field, number in self._sites:
             columns.append([component(raw, number) if number else raw for raw in table.column(field)])
         key, cacheable = (table.count, *map("|".join, columns)), table.size <= _LARGEST_CACHED
         if (layout := self._known.get(key)) is None:
-            layout = Layout(columns, self._mapping, self._vocabulary)
+            layout = ObxLayout(columns, self._mapping, self._vocabulary)
             if len(self._known) >= CACHE_SIZE:
                 self._known = {}
             if cacheable:
                 self._known[key] = layout
-        return Results(layout, table.column(5) or [""] * table.count, table.column(14), cacheable)
+        return OrderResults(layout, table.column(5) or [""] * table.count, table.column(14), cacheable)

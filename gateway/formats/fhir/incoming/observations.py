@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from gateway.formats.fhir.incoming import measurements
 from gateway.formats.fhir.incoming.elements import concept, eyes_at, eyes_named, eyes_of, moment, plain
-from gateway.formats.fhir.incoming.measurements import Label
+from gateway.formats.fhir.incoming.measurements import CodeMeaning
 from gateway.formats.fhir.incoming.parsing import Fault, Fields, Resource, decode, validated
 from gateway.formats.fhir.incoming.references import References
 from gateway.record.facts import Status
@@ -31,20 +31,20 @@ _STATUSES = {
 }
 
 
-class Result(Struct):
-    label: Label
+class ParsedResult(Struct):
+    meaning: CodeMeaning
     status: Status | None  # None while there is no result yet
     findings: Findings
     issued: datetime | None
     both_eyes: bool = False  # a report or panel may cover both, and leave the eye to its members
-    halves: list[Resource] = []  # one for each eye, where its components' codes name both
+    per_eye: list[Resource] = []  # one for each eye, where its components' codes name both
 
 
 class _Link(Struct):
     reference: str = ""
 
 
-def listed(resource: Resource) -> list[str]:
+def member_references(resource: Resource) -> list[str]:
     """The references to a report's results or a panel's members."""
     name = "result" if resource.kind == "DiagnosticReport" else "hasMember"
     raw = resource.fields().get(name) if resource.kind in RESULTS else None
@@ -56,23 +56,23 @@ def is_about_eyes(resource: Resource) -> bool:
     if resource.kind not in RESULTS or resource.is_echo:
         return False
     fields = resource.fields()
-    label = measurements.label(fields.get("code", b"null"))
-    if label.study or label.sounds_like_an_exam:
+    meaning = measurements.meaning_of(fields.get("code", b"null"))
+    if meaning.study or meaning.sounds_like_an_exam:
         return True
-    if label.known:
-        return label.known not in codes.GENERIC or "bodySite" in fields
-    inner = [measurements.label(part.get("code", b"null")) for part in measurements.components(fields)]
+    if meaning.known:
+        return meaning.known not in codes.GENERIC or "bodySite" in fields
+    inner = [measurements.meaning_of(part.get("code", b"null")) for part in measurements.components(fields)]
     if any(one.known not in (None, *codes.GENERIC) or one.sounds_like_an_exam for one in inner):
         return True
     # "MD" could mean anything, until its site is an eye.
-    return any(one.may_be_an_index for one in (label, *inner)) and bool(_eyes_at_site(fields))
+    return any(one.may_be_an_index for one in (meaning, *inner)) and bool(_eyes_at_site(fields))
 
 
 def _eyes_at_site(fields: Fields) -> set[Eye]:
     return eyes_named(concept(validated(CodeableConcept, fields.get("bodySite", b"{}"), "bodySite")))
 
 
-def side(resource: Resource, references: References) -> Eye | None:
+def laterality(resource: Resource, references: References) -> Eye | None:
     """The eye of a result that may be unreadable in every other way."""
     with suppress(Unreadable):
         site = validated(CodeableConcept, resource.fields().get("bodySite", b"{}"))
@@ -81,15 +81,15 @@ def side(resource: Resource, references: References) -> Eye | None:
     return None
 
 
-def read(resource: Resource, references: References, zone: ZoneInfo | None) -> Result:
+def read(resource: Resource, references: References, zone: ZoneInfo | None) -> ParsedResult:
     fields = resource.fields()
     model = validated(Observation, resource.core()) if resource.kind == "Observation" else None
     stated = model or validated(DiagnosticReport, resource.core())
     if stated.status not in _STATUSES:
         raise Fault("code-invalid", f"{str(stated.status)[:40]!r} is not a status of a result", "status")
     issued = stated.issued if isinstance(stated.issued, datetime) and 1 < stated.issued.year < 9999 else None
-    result = Result(
-        measurements.label(fields["code"]),
+    result = ParsedResult(
+        measurements.meaning_of(fields["code"]),
         _STATUSES[stated.status],
         Findings(),
         issued and plain(issued),
@@ -100,8 +100,8 @@ def read(resource: Resource, references: References, zone: ZoneInfo | None) -> R
             when = stated.effectivePeriod.start or stated.effectivePeriod.end
         result.findings.day, result.findings.time = moment(when, zone, "effective")
         if model:
-            _observed(result, model, resource, fields, references)
-        _titled(result)
+            _read_observation(result, model, resource, fields, references)
+        _read_title(result)
     except Unreadable:
         # A result is often withdrawn because it makes no sense.
         if result.status not in (None, Status.WITHDRAWN):
@@ -109,18 +109,18 @@ def read(resource: Resource, references: References, zone: ZoneInfo | None) -> R
     return result
 
 
-def _observed(
-    result: Result, model: Observation, resource: Resource, fields: Fields, references: References
+def _read_observation(
+    result: ParsedResult, model: Observation, resource: Resource, fields: Fields, references: References
 ) -> None:
     findings = result.findings
-    eyes = eyes_at(model.bodySite, resource, references) | measurements.sides(result.label)
+    eyes = eyes_at(model.bodySite, resource, references) | measurements.sides(result.meaning)
     for focus in model.focus or ():
         if focus.reference and (focus.reference[0] == "#" or "BodyStructure/" in focus.reference or not eyes):
             eyes |= eyes_of(references.resolve(resource, focus.reference, "focus"))
     if len(eyes) != 1 and not model.hasMember:
-        result.halves = _halves(resource, fields)
-    result.both_eyes = len(eyes) > 1 or bool(result.halves)
-    if result.halves:
+        result.per_eye = _split_by_eye(resource, fields)
+    result.both_eyes = len(eyes) > 1 or bool(result.per_eye)
+    if result.per_eye:
         return
     if result.both_eyes and not model.hasMember:
         raise Fault("invalid", "the Observation names both eyes, and an exam is of one", "bodySite")
@@ -129,7 +129,9 @@ def _observed(
 
     value = measurements.value_of(model)
     try:
-        measurements.add(findings, result.label, measurements.place_of(fields.get("extension", b"[]")), value)
+        measurements.add(
+            findings, result.meaning, measurements.place_of(fields.get("extension", b"[]")), value
+        )
     except Unreadable as error:
         raise Fault.of(error, "value") from None
     measurements.add_components(findings, measurements.components(fields))
@@ -137,15 +139,15 @@ def _observed(
         measurements.describe(findings, concept(model.method), in_words=True)
 
 
-def _halves(resource: Resource, fields: Fields) -> list[Resource]:
+def _split_by_eye(resource: Resource, fields: Fields) -> list[Resource]:
     """LOINC's panels, such as that for the RNFL, hold both eyes, each under codes of its own."""
     parts = measurements.components(fields)
-    labels = [measurements.label(part.get("code", b"null")) for part in parts]
-    sides = list(map(measurements.sides, labels))
+    meanings = [measurements.meaning_of(part.get("code", b"null")) for part in parts]
+    sides = list(map(measurements.sides, meanings))
     if not all({eye} in sides for eye in Eye):
         return []
-    for index, (label, named) in enumerate(zip(labels, sides, strict=True)):
-        if label.known and not named:
+    for index, (meaning, named) in enumerate(zip(meanings, sides, strict=True)):
+        if meaning.known and not named:
             raise Fault(
                 "invalid", "both eyes are here, and this does not say which it is of", f"component[{index}]"
             )
@@ -154,9 +156,9 @@ def _halves(resource: Resource, fields: Fields) -> list[Resource]:
     return [resource.saying(shared | {"component": half}) for half in own]
 
 
-def _titled(result: Result) -> None:
+def _read_title(result: ParsedResult) -> None:
     """A title such as "Humphrey 10-2, left eye" may be all that says which test it was."""
-    findings, named = result.findings, result.label.named
+    findings, named = result.findings, result.meaning.named
     if _may_be_a_field(result):
         measurements.describe(findings, named, in_words=False)
         pattern, strategy = measurements.named_test(named, in_words=True)
@@ -166,8 +168,8 @@ def _titled(result: Result) -> None:
         findings.state_eye(eyes.pop())
 
 
-def _may_be_a_field(result: Result) -> bool:
-    study = result.label.study
+def _may_be_a_field(result: ParsedResult) -> bool:
+    study = result.meaning.study
     return (result.findings.kind or (study and codes.STUDIES.get(study)) or Kind.FIELD) is Kind.FIELD
 
 

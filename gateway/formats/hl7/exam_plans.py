@@ -6,11 +6,11 @@ from datetime import date
 
 from msgspec import Struct
 
-from gateway.formats.hl7.errors import Error, Fault, Misfit, Skipped
-from gateway.formats.hl7.layout import CONFIRMING, CORRECTING, PROVISIONAL, Results
+from gateway.formats.hl7.errors import Error, Fault, ObxFault, Skipped
 from gateway.formats.hl7.mapping import Mapping, Study
 from gateway.formats.hl7.message import MAX_FIELD, Order, component
-from gateway.formats.hl7.parts import Part, divide
+from gateway.formats.hl7.obx_groups import ObxGroup, group_by_exam
+from gateway.formats.hl7.obx_layout import CONFIRMING, CORRECTING, PROVISIONAL, OrderResults
 from gateway.formats.hl7.vocabulary import Vocabulary
 from gateway.record.facts import Status
 from gateway.record.findings import Unreadable
@@ -30,8 +30,8 @@ _STATUSES = {
 _CANCELLATIONS = ("CA", "CR", "OC")  # ORC-1
 
 
-class Plan(Struct):
-    part: Part
+class ExamPlan(Struct):
+    group: ObxGroup
     status: Status
     amends: bool = False  # it is laid over the exam's earlier version
     pattern: Pattern | None = None
@@ -45,7 +45,7 @@ class Planner:
         self._mapping, self._vocabulary = mapping, vocabulary
         self._sites = [site for site in mapping.eye.fields if site[0] != "OBX"]
 
-    def inputs(self, order: Order, results: Results) -> tuple[object, ...]:
+    def inputs(self, order: Order, results: OrderResults) -> tuple[object, ...]:
         """All that `plans` reads besides the layout and the days, so that its answer can be kept."""
         fields = order.obr.fields
         return (
@@ -55,7 +55,7 @@ class Planner:
             *fields[25:26],
             *fields[46:48],
             order.orc and order.orc.raw(1),
-            *[results.values[index] for index in results.layout.worded],
+            *[results.values[index] for index in results.layout.descriptors],
             *[
                 (name, field, segment.raw(field))
                 for name, field, _ in self._sites
@@ -64,8 +64,8 @@ class Planner:
         )
 
     def plans(
-        self, order: Order, study: Study | None, results: Results, days: tuple[date | None, ...]
-    ) -> list[Plan]:
+        self, order: Order, study: Study | None, results: OrderResults, days: tuple[date | None, ...]
+    ) -> list[ExamPlan]:
         """`days` has one for each OBX, where they differ."""
         obr, layout = order.obr, results.layout
         stated = obr.text(25).upper()
@@ -74,61 +74,65 @@ class Planner:
         cancelled = order.orc is not None and order.orc.text(1) in _CANCELLATIONS
         status = Status.WITHDRAWN if cancelled else _STATUSES[stated]
         if status is not Status.WITHDRAWN:
-            if misfit := layout.misfit:
-                raise Misfit(misfit.index, misfit.field, misfit, misfit.code)
+            if fault := layout.fault:
+                raise ObxFault(fault.index, fault.field, fault, fault.code)
             if (stated in _AWAITED or layout.awaited) and not any(row.kind for row in layout.rows):
                 raise Skipped("it has no result yet")
         return [
-            self._plan(part, status, study, results.values)
-            for part in self.parts(order, study, results, days)
+            self._plan(group, status, study, results.values)
+            for group in self.groups(order, study, results, days)
         ]
 
-    def parts(
-        self, order: Order, study: Study | None, results: Results, days: tuple[date | None, ...]
-    ) -> list[Part]:
+    def groups(
+        self, order: Order, study: Study | None, results: OrderResults, days: tuple[date | None, ...]
+    ) -> list[ObxGroup]:
         rows = results.layout.rows
         stated = {
             row.index: self._stated_eyes(row.index, results.values[row.index][:MAX_FIELD])
             for row in rows
             if row.meaning.name == "eye"
         }
-        return divide(rows, self._mapping.eye.grouping, self._order_eyes(order, study), stated, days)
+        return group_by_exam(rows, self._mapping.eye.grouping, self._order_eyes(order, study), stated, days)
 
-    def _plan(self, part: Part, status: Status, study: Study | None, values: Sequence[str]) -> Plan:
-        if status is Status.WITHDRAWN or part.withdrawn or (part.all_gone and status is not Status.CORRECTED):
-            kinds = {str(row.kind) for row in part.rows if row.kind} or {study.kind if study else ""}
+    def _plan(self, group: ObxGroup, status: Status, study: Study | None, values: Sequence[str]) -> ExamPlan:
+        if (
+            status is Status.WITHDRAWN
+            or group.withdrawn
+            or (group.all_deleted and status is not Status.CORRECTED)
+        ):
+            kinds = {str(row.kind) for row in group.rows if row.kind} or {study.kind if study else ""}
             # An order may hold several kinds of exam, so a withdrawal names one by erasing its main measure.
             main = [name for kind, name in MAIN_MEASURES.items() if kind in kinds]
-            plan = Plan(part, Status.WITHDRAWN, amends=True, erased=tuple(main[:1]))
+            plan = ExamPlan(group, Status.WITHDRAWN, amends=True, erased=tuple(main[:1]))
             # One order may hold a 24-2 and a 10-2. A pattern that cannot be read must not stop a withdrawal.
             with suppress(Unreadable):
                 self._words(plan, values)
             return plan
-        if part.statuses & (CORRECTING | {"D", "W"}):
+        if group.statuses & (CORRECTING | {"D", "W"}):
             status = Status.CORRECTED
-        elif status is Status.FINAL and part.statuses & PROVISIONAL:
+        elif status is Status.FINAL and group.statuses & PROVISIONAL:
             status = Status.PRELIMINARY
         changes = status is Status.CORRECTED and self._mapping.corrections == "changes"
-        plan = Plan(part, status, amends=changes or bool(part.statuses & CONFIRMING))
+        plan = ExamPlan(group, status, amends=changes or bool(group.statuses & CONFIRMING))
         self._words(plan, values)
         plan.device = plan.device or next(
-            (row.device for row in part.rows if row.device), self._mapping.device
+            (row.device for row in group.rows if row.device), self._mapping.device
         )
-        plan.strategy = plan.strategy or next((row.strategy for row in part.rows if row.strategy), None)
+        plan.strategy = plan.strategy or next((row.strategy for row in group.rows if row.strategy), None)
         # What was ordered counts only where neither an OBX nor the points' own places say what was done.
-        if study and any(row.kind is Kind.FIELD for row in part.rows):
+        if study and any(row.kind is Kind.FIELD for row in group.rows):
             plan.strategy = plan.strategy or (None if plan.amends else study.strategy)
-            plan.pattern = plan.pattern or (None if any(s.places for s in part.series) else study.pattern)
+            plan.pattern = plan.pattern or (None if any(s.places for s in group.series) else study.pattern)
         return plan
 
-    def _words(self, plan: Plan, values: Sequence[str]) -> None:
-        for row in plan.part.worded:
+    def _words(self, plan: ExamPlan, values: Sequence[str]) -> None:
+        for row in plan.group.descriptors:
             try:
                 self._word(plan, row.meaning.name, values[row.index][:MAX_FIELD])
             except Unreadable as cause:
-                raise Misfit(row.index, 5, cause, Error.TABLE_VALUE_NOT_FOUND) from None
+                raise ObxFault(row.index, 5, cause, Error.TABLE_VALUE_NOT_FOUND) from None
 
-    def _word(self, plan: Plan, name: str, raw: str) -> None:
+    def _word(self, plan: ExamPlan, name: str, raw: str) -> None:
         if name == "device":
             plan.device = (component(raw, 2) or component(raw))[:200] or plan.device
         elif choice := getattr(self._vocabulary, name)(raw):
@@ -140,9 +144,9 @@ class Planner:
         try:
             named = self._vocabulary.eyes(raw)
         except Unreadable as cause:
-            raise Misfit(index, 5, cause) from None
+            raise ObxFault(index, 5, cause) from None
         if not named and component(raw):
-            raise Misfit(index, 5, f"{raw[:60]!r} names no eye", Error.TABLE_VALUE_NOT_FOUND)
+            raise ObxFault(index, 5, f"{raw[:60]!r} names no eye", Error.TABLE_VALUE_NOT_FOUND)
         return named
 
     def _order_eyes(self, order: Order, study: Study | None) -> tuple[Eye, ...]:

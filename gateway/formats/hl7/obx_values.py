@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from gateway.formats.hl7.errors import Misfit
-from gateway.formats.hl7.layout import CONFIRMING, Row
+from gateway.formats.hl7.errors import ObxFault
 from gateway.formats.hl7.mapping import PointRule
 from gateway.formats.hl7.message import MAX_FIELD, component
-from gateway.formats.hl7.parts import Part, Series
+from gateway.formats.hl7.obx_groups import ObxGroup, PointSeries
+from gateway.formats.hl7.obx_layout import CONFIRMING, Obx
 from gateway.formats.hl7.text import unescape
 from gateway.record.findings import Findings, Layer, TestedPlace, Unreadable, as_tested, mirrored
 from gateway.terminology import units
@@ -44,23 +44,23 @@ def scalar(raw: str) -> str:
     return component(raw, 2) or component(raw)
 
 
-class Values:
+class ValueReader:
     def __init__(self, rule: PointRule) -> None:
         self._rule = rule
         self._point = lru_cache(maxsize=_VALUES_KEPT)(self._read_point)
         self._turned = rule.orientation != "as-tested" or rule.y != "up"
 
-    def fill(self, findings: Findings, part: Part, values: Sequence[str]) -> None:
-        if part.gone:
-            values = [ERASE if index in part.gone else value for index, value in enumerate(values)]
+    def fill(self, findings: Findings, group: ObxGroup, values: Sequence[str]) -> None:
+        if group.deleted:
+            values = [ERASE if index in group.deleted else value for index, value in enumerate(values)]
         try:
-            for row in part.measures:
+            for row in group.measures:
                 _measure(findings, row, values[row.index])
-            for row in part.lists:
+            for row in group.lists:
                 self._list(findings, row, values[row.index])
         except Unreadable as cause:
-            raise Misfit(row.index, 6 if isinstance(cause, units.WrongUnit) else 5, cause) from None
-        for series in part.series:
+            raise ObxFault(row.index, 6 if isinstance(cause, units.WrongUnit) else 5, cause) from None
+        for series in group.series:
             self._series(findings, series, values)
 
     def _read_point(self, raw: str) -> float | None:
@@ -82,7 +82,7 @@ class Values:
     def _unseen(self, raw: str) -> bool:
         return raw.strip() in self._rule.not_seen or "-" not in raw
 
-    def _series(self, findings: Findings, series: Series, values: Sequence[str]) -> None:
+    def _series(self, findings: Findings, series: PointSeries, values: Sequence[str]) -> None:
         rows, texts = series.rows, [values[row.index] for row in series.rows]
         try:
             if series.places:
@@ -90,7 +90,7 @@ class Values:
             else:
                 places = self._numbered(findings, [row.number or 0 for row in rows])
         except Unreadable as cause:
-            raise Misfit(rows[0].index, 4, cause) from None
+            raise ObxFault(rows[0].index, 4, cause) from None
         if rows[0].status in CONFIRMING and not any(texts):
             return
         try:
@@ -102,7 +102,7 @@ class Values:
                         series.layer, [place], self._points([text], series.layer, series.scale)
                     )
                 except Unreadable as cause:
-                    raise Misfit(row.index, 5, cause) from None
+                    raise ObxFault(row.index, 5, cause) from None
             raise
 
     def _as_tested(self, places: tuple[TestedPlace, ...], eye: Eye | None) -> tuple[TestedPlace, ...]:
@@ -141,7 +141,7 @@ class Values:
     def _size(self, pattern: Pattern) -> int:
         return len(GRIDS[pattern]) - (len(BLIND_SPOT[pattern]) if self._rule.blind_spot == "omitted" else 0)
 
-    def _list(self, findings: Findings, row: Row, raw: str) -> None:
+    def _list(self, findings: Findings, row: Obx, raw: str) -> None:
         if len(raw) > MAX_FIELD:
             raise Unreadable(f"a list of {len(raw):,} characters is too long to be a field's points")
         if raw in ("", ERASE):
@@ -164,7 +164,7 @@ class Values:
         findings.add_points(layer, places, points)
 
 
-def _measure(findings: Findings, row: Row, raw: str) -> None:
+def _measure(findings: Findings, row: Obx, raw: str) -> None:
     name, scale = row.meaning.name, row.meaning.scale
     if raw == ERASE:
         findings.erased.append(name)

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, tzinfo
 
 from gateway.formats.hl7.errors import Error, Fault, Skipped
 from gateway.formats.hl7.message import Message, Order, Segment
-from gateway.formats.hl7.orders import Orders, order_key
+from gateway.formats.hl7.orders import OrderReader, order_key
 from gateway.formats.hl7.patients import Patients, deceased, person_of, surgeries
 from gateway.formats.hl7.times import moment_at
 from gateway.record.facts import UNDATED, Demographics, ExamReport, Fact, Merge, Procedure, Unread
@@ -48,11 +48,11 @@ def orders_in(segments: list[Segment]) -> list[Order]:
     return found
 
 
-class Content:
+class EventReader:
     """The facts of one message. A fault in one order or patient leaves the others standing."""
 
     def __init__(
-        self, message: Message, orders: Orders, patients: Patients, zone: tzinfo | None, application: str
+        self, message: Message, orders: OrderReader, patients: Patients, zone: tzinfo | None, application: str
     ) -> None:
         self.facts: list[Fact] = []
         self.problems: list[Problem] = []
