@@ -8,8 +8,8 @@ from msgspec import Raw
 
 from gateway.fhir_client.hospital import Hospital
 from gateway.formats.fhir.incoming.envelope import GROUP_OF, ResolvedResource, Withdrawals, Write
-from gateway.formats.fhir.incoming.message import OWN_ID
 from gateway.formats.fhir.incoming.references import Unresolved
+from gateway.formats.fhir.reader import OWN_ID
 from gateway.record.facts import UNDATED
 from gateway.record.identity import Authorities
 from gateway.record.messages import StoredResource

@@ -20,9 +20,9 @@ from gateway.formats.fhir.incoming.envelope import (
     pack,
     unpack,
 )
-from gateway.formats.fhir.incoming.message import IncomingMessage
 from gateway.formats.fhir.incoming.parsing import Fault, Resource
 from gateway.formats.fhir.incoming.references import located
+from gateway.formats.fhir.reader import IncomingMessage
 from gateway.ingest.fhir_lookups import Lookups
 from gateway.record.facts import UNDATED, Merge
 from gateway.record.identity import Authorities

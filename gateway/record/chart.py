@@ -1,4 +1,10 @@
-"""A patient's chart: a pure function of their facts, shared by the workers, the API and `assess`."""
+"""A patient's chart: a pure function of their facts, shared by the workers, the API and `assess`.
+
+- Each fact goes to the identifier that survives all merges. A retired identifier's chart only points there.
+- A correction filed under another patient takes its exam off the first patient's chart.
+- Corrections are applied before duplicates are removed.
+- A chart is incomplete while an exam is unread, or a correction could not be applied.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -52,7 +58,7 @@ class Chart(Struct):
         return next((e for e in self.exams if observation_id in (e.observation_id, *e.other_ids)), None)
 
     def exclusions(self) -> dict[str, Exclusion]:
-        """By Exam.id. A decision about any copy of an exam holds for the exam."""
+        """By Exam.id. A decision about any duplicate of an exam holds for the exam."""
         made = _only(Exclusion, self.decisions)
         if not made:
             return {}
@@ -76,16 +82,16 @@ class Chart(Struct):
             return None
         excluded, baseline = self.exclusions(), self.baseline(eye)
         return History(
-            eye,
-            exams,
-            self.person.birth_date,
-            self.person.sex,
-            tuple([e.exam for e in self.exams if e.exam.eye is not eye and e.exam.id not in excluded]),
-            frozenset(exam.id for exam in exams if exam.id in excluded),
-            baseline.day if baseline else None,
-            tuple([surgery for surgery in self.surgeries if surgery.eye is eye]),
-            self.incomplete,
-            self.birth_date_conflict,
+            eye=eye,
+            exams=exams,
+            birth_date=self.person.birth_date,
+            sex=self.person.sex,
+            fellow=tuple(e.exam for e in self.exams if e.exam.eye is not eye and e.exam.id not in excluded),
+            excluded=frozenset(exam.id for exam in exams if exam.id in excluded),
+            baseline=baseline.day if baseline else None,
+            surgeries=tuple(surgery for surgery in self.surgeries if surgery.eye is eye),
+            incomplete=self.incomplete,
+            birth_date_conflict=self.birth_date_conflict,
         )
 
     def histories(self) -> list[History]:
@@ -132,7 +138,7 @@ def _in_force(decisions: list[F]) -> F | None:
 
 def _chart(patient: PatientId, facts: list[Fact]) -> Chart:
     reports = _only(ExamReport, facts)
-    exams, whole = current_exams(reports)
+    exams, complete = current_exams(reports)
     exams = deduplicate(exams)
     unread = [u for u in _only(Unread, facts) if not any(_clears(report, u) for report in reports)]
     # A withdrawn report may have been about someone else, so its details do not count.
@@ -146,14 +152,14 @@ def _chart(patient: PatientId, facts: list[Fact]) -> Chart:
         surgeries=_surgeries(_only(Procedure, facts)),
         decisions=sorted(_only(Decision, facts), key=lambda decision: decision.at),
         unread=unread,
-        incomplete=bool(unread) or not whole,
+        incomplete=bool(unread) or not complete,
         birth_date_conflict=conflict or bool(born and exams and exams[0].exam.day < born),
     )
 
 
 def _clears(report: ExamReport, unread: Unread) -> bool:
     said = about(report)
-    # A FHIR result with no id is keyed "what#content", and an unreadable one knows only "what".
+    # The key of a FHIR result with no id ends in "#" and a hash of its values, which an unread one lacks.
     later = report.at > unread.at or (report.at == unread.at and report.message != unread.message)
     return (
         unread.key in (report.key, report.key.partition("#")[0])
@@ -209,9 +215,9 @@ def _person(patient: PatientId, facts: list[Fact]) -> tuple[Person, bool]:
         estimates = sorted(person.birth_date for person in people if person.birth_date)
         birth_date, conflict = (estimates[len(estimates) // 2] if estimates else None), False
     return Person(
-        named.family,
-        named.given,
-        birth_date,
+        family=named.family,
+        given=named.given,
+        birth_date=birth_date,
         birth_date_estimated=birth_date is not None and not births,
         sex=next((person.sex for person in newest if person.sex), None),
         deceased=next((person.deceased for person in newest if person.deceased is not None), None),

@@ -1,4 +1,15 @@
-"""From every version of every report to the exams as they now stand, whatever the order of arrival."""
+"""From every version of every report to the exams as they now stand.
+
+Reports with one `key` are versions of each other. An exact key (a FHIR id, a DICOM UID) names one exam. Any
+other is an order number, under which the eye, day, time and test tell exams apart.
+
+- Versions are applied in order of `_precedence`, not of arrival: preliminary, final, then corrected or
+  withdrawn. For a FHIR resource the last write wins instead.
+- A report with an `exam` replaces the earlier version. One with a `patch` changes only what it states.
+- An exam keeps the id of its first version, so that a clinician's decisions outlast its corrections.
+- Nothing is changed on a guess. A correction or withdrawal that could mean several exams changes none, and
+  a correction that cannot be applied withdraws its exam. Either marks the chart incomplete.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,7 +26,7 @@ from gateway.record.partial_exams import assemble
 from ml.clinical.exams import MEASURES, Exam, Eye, Kind, Role
 
 _RANK = {Status.PRELIMINARY: 0, Status.FINAL: 1, Status.CORRECTED: 2, Status.WITHDRAWN: 2}
-_SAME_MD_DB = 1.0  # a device computes it anew for the other eye's normal values
+_SAME_MD_DB = 1.0  # when the eye is corrected, a device computes the MD anew from that eye's norms
 
 
 class ChartExam(Struct):
@@ -23,7 +34,7 @@ class ChartExam(Struct):
     observation_id: str
     status: Status
     reports: list[ExamReport]  # those that it rests on, oldest first
-    # The observation ids of its other_ids, where the same exam came by more than one route.
+    # The observation ids of its duplicates from other routes, and of its other partial results.
     other_ids: list[str] = []
     earlier: list[Exam] = []  # the versions that it replaced
 
@@ -33,10 +44,7 @@ class ChartExam(Struct):
 
     @property
     def source(self) -> str | None:
-        for report in self.reports:
-            if report.source:
-                return report.source
-        return None
+        return next((report.source for report in self.reports if report.source), None)
 
 
 def about(report: ExamReport) -> Exam | Findings:
@@ -78,38 +86,35 @@ def current_exams(reports: Sequence[ExamReport]) -> tuple[list[ChartExam], bool]
     by_key = defaultdict(list)
     for report in reports:
         by_key[report.key].append(report)
-    exams, orders, partials = [], [], []
+    orders, partials = [], []
     for versions in by_key.values():
-        if len(versions) == 1 and (only := versions[0]).exam and only.status is not Status.WITHDRAWN:
-            exams.append(_first_version(only, only.exam))
-        elif all(version.part_of is None for version in versions):
+        if all(version.part_of is None for version in versions):
             orders.append(_Order(versions))
         elif (last := max(versions, key=_precedence)).status is not Status.WITHDRAWN:
             if last.part_of is None:
                 orders.append(_Order([last]))
             else:
                 partials.append(last)
-    exams += [exam for order in orders for exam in order.standing()]
+    exams = [exam for order in orders for exam in order.standing()]
     assembled, paired = assemble(partials)
     exams += [_assembled(exam, parts) for exam, parts in assembled]
-    if any(report.formerly for report in reports):
-        for exam in exams:
-            exam.other_ids += sorted({v.formerly for r in exam.reports for v in by_key[r.key] if v.formerly})
-    return exams, paired and all(order.whole for order in orders)
+    for exam in exams:
+        exam.other_ids += sorted({v.formerly for r in exam.reports for v in by_key[r.key] if v.formerly})
+    return exams, paired and all(order.complete for order in orders)
 
 
 def _first_version(report: ExamReport, exam: Exam) -> ChartExam:
-    name = _exam_id(report)
-    exam = msgspec.structs.replace(exam, id=name)
-    return ChartExam(exam, f"{report.patient.id}-{name}", report.status, [report])
+    exam = msgspec.structs.replace(exam, id=_exam_id(report))
+    return ChartExam(exam, observation_id=observation_id(report), status=report.status, reports=[report])
 
 
 def _assembled(exam: Exam, partials: list[ExamReport]) -> ChartExam:
     statuses = {partial.status for partial in partials}
     status = next(s for s in (Status.PRELIMINARY, Status.CORRECTED, Status.FINAL) if s in statuses)
-    # Every partial's id leads to the exam, so a decision about it outlasts the arrival of more partials.
+    # Every partial result's id leads to the exam, so a decision about it outlasts the arrival of more.
     first, *others = map(observation_id, partials)
-    return ChartExam(msgspec.structs.replace(exam, id=_exam_id(partials[0])), first, status, partials, others)
+    exam = msgspec.structs.replace(exam, id=_exam_id(partials[0]))
+    return ChartExam(exam, observation_id=first, status=status, reports=partials, other_ids=others)
 
 
 def _exam_id(report: ExamReport) -> str:
@@ -121,7 +126,7 @@ def _exam_id(report: ExamReport) -> str:
 
 
 def _clock(report: ExamReport) -> str:
-    """The same whatever zone the gateway is given later, so that decisions outlast a replay."""
+    """The exam's time of day as written, so that its id survives a replay under another time zone."""
     if report.clock:
         return report.clock
     time = about(report).time
@@ -143,7 +148,7 @@ class _Order:
     def __init__(self, versions: list[ExamReport]) -> None:
         self.versions = sorted(versions, key=_precedence) if len(versions) > 1 else versions
         self.exams: list[ChartExam] = []
-        self.whole = True
+        self.complete = True  # every correction could be applied
         for report in self.versions:
             if report.status is Status.WITHDRAWN:
                 self._withdraw(report)
@@ -154,13 +159,13 @@ class _Order:
         return [exam for exam in self.exams if exam.status is not Status.WITHDRAWN]
 
     def _withdraw(self, report: ExamReport) -> None:
-        targets = self._named(report)
+        targets = self._targets(report)
         said = about(report)
         if not report.exact_key:
             targets = [target for target in targets if said.pattern in (None, target.exam.pattern)]
-            # It may mean another visit under the same order, so nothing is removed on a guess.
+            # The withdrawal may mean another visit under the same order, so nothing is removed on a guess.
             if len({said.day, *(target.exam.day for target in targets)} - {None}) > 1:
-                self.whole = False
+                self.complete = False
                 return
         for target in targets:
             # Only a report time shows that a result was issued again after its withdrawal.
@@ -173,11 +178,11 @@ class _Order:
     def _apply(self, report: ExamReport) -> None:
         amends = report.status is Status.CORRECTED or report.exam is None
         if amends:
-            targets = self._named(report) or self._other_eye(report)
+            targets = self._targets(report) or self._other_eye(report)
         else:
-            targets = self._named(report) if report.written else self._repeated(report)
+            targets = self._targets(report) if report.written else self._repeated(report)
         if len(targets) > 1 and about(report).kind is not None:
-            self.whole = False
+            self.complete = False
             return
         try:
             for target in targets:
@@ -185,8 +190,8 @@ class _Order:
                     target.status = Status.WITHDRAWN
                     continue
                 exam = report.exam or (report.patch or Findings()).exam(target.exam)
-                if exam.eye is not target.exam.eye and not report.exact_key and _differs(exam, target.exam):
-                    self.whole = False
+                if exam.eye is not target.exam.eye and not report.exact_key and _md_moved(exam, target.exam):
+                    self.complete = False
                 exam = msgspec.structs.replace(exam, id=target.exam.id)
                 if exam != target.exam:
                     target.earlier.append(target.exam)
@@ -196,7 +201,7 @@ class _Order:
             if not targets:
                 self.exams.append(_first_version(report, report.exam or (report.patch or Findings()).exam()))
         except Unreadable:
-            self.whole = False
+            self.complete = False
             # The sender has said that the earlier version is wrong, so it must not be used meanwhile.
             for target in targets:
                 target.status = Status.WITHDRAWN
@@ -211,7 +216,7 @@ class _Order:
         awaited = [e for e in visit if e.status is Status.PRELIMINARY and report.status is Status.FINAL]
         return (at_once or awaited)[:1]
 
-    def _named(self, report: ExamReport) -> list[ChartExam]:
+    def _targets(self, report: ExamReport) -> list[ChartExam]:
         """The exams that a correction or withdrawal may mean."""
         if report.exact_key:
             return self.exams
@@ -225,7 +230,7 @@ class _Order:
         return [e for e in named if _same_test(said, e.exam)] or named
 
     def _other_eye(self, report: ExamReport) -> list[ChartExam]:
-        """The exam that a correction moves from the other eye: the same moment, and not corrected too."""
+        """The other eye's exam at the same moment, unless that eye has a correction of its own."""
         said = about(report)
         if any(
             other.status is Status.CORRECTED and other.at >= report.at and about(other).eye != said.eye
@@ -242,7 +247,7 @@ def _at_once(entry: ChartExam, report: ExamReport) -> bool:
 
 
 def _same_time(a: datetime | None, b: datetime | None) -> bool:
-    """By the clock too: a time with no offset borrows its message's, which summer time changes."""
+    """Equal clock times count too, since a time with no offset takes its message's, summer or winter."""
     return a == b or bool(a and b and a.replace(tzinfo=None) == b.replace(tzinfo=None))
 
 
@@ -257,8 +262,8 @@ def _same_test(said: Exam | Findings, exam: Exam) -> bool:
     return any(name in exam.values and MEASURES[name].role is not Role.SUPPORTING for name in said.values)
 
 
-def _differs(moved: Exam, exam: Exam) -> bool:
-    """An exam keeps its MD when its eye is put right. Otherwise the order may have covered both eyes."""
+def _md_moved(moved: Exam, exam: Exam) -> bool:
+    """Whether the MD changed with the eye, which suggests that the order covered both eyes."""
     new, old = moved.values.get("md"), exam.values.get("md")
     return new is not None and old is not None and abs(new - old) > _SAME_MD_DB
 

@@ -1,4 +1,10 @@
-"""The same exam, come by two routes or in parts, counts once."""
+"""An exam that came by two routes, such as HL7 and DICOM, counts once.
+
+- Duplicates have the same eye, day and pattern, and numbers that agree (`exam_matching`). Pressures must
+  also have the same time. Exams with no number in common are joined only if no third exam fits either.
+- A corrected duplicate is kept, or else the fullest. It gains what only the others hold, and their ids.
+- A correction by one route also replaces the uncorrected duplicate from another. A withdrawal does not.
+"""
 
 from collections import defaultdict
 from datetime import date, timedelta
@@ -31,7 +37,7 @@ def deduplicate(exams: list[ChartExam]) -> list[ChartExam]:
 
 
 def _redate(visit: list[ChartExam], beside: list[ChartExam]) -> None:
-    """A server that keeps times in UTC dates its copy a day early or late for a clinic far from Greenwich."""
+    """Move a duplicate that was dated in UTC to the clinic's own day, which is `beside`."""
     local = [entry.exam for entry in beside if not _in_utc(entry.exam)]
     for entry in [entry for entry in visit if _in_utc(entry.exam)]:
         for exam in local:
@@ -48,7 +54,7 @@ def _in_utc(exam: Exam) -> bool:
 
 
 def _supersede(entry: ChartExam, visits: Visits) -> None:
-    """A correction by one route also puts right the copy that came by another."""
+    """Drop other senders' duplicates of the versions that this exam's corrections replaced."""
     if not any(other is entry for other in visits[entry.exam.day, entry.exam.eye]):
         return
     for earlier in entry.earlier:
@@ -96,7 +102,7 @@ def _fullest_first(entry: ChartExam) -> tuple[object, ...]:
 
 
 def _shared(a: Exam, b: Exam) -> int | None:
-    # Routes time a test by its start or its end. But one pressure is often read twice in a day.
+    # Routes time a test by its start or its end, so only the time of a pressure, often read twice, counts.
     return agreement(a, b) if a.kind is not Kind.CLINICAL or _at_once(a, b) else None
 
 

@@ -1,7 +1,8 @@
 """What readers make of a message, and what people decide: immutable facts about one patient.
 
 A patient's chart is a pure function of their set of facts, so neither the order of arrival nor a
-duplicate can change it. Facts are stored as they are declared here: renaming a field needs a migration.
+duplicate can change it. Facts are stored as they are declared here: changing a tag or a field's name needs
+a migration.
 """
 
 from datetime import UTC, date, datetime
@@ -17,14 +18,14 @@ from ml.results import FlagCode
 UNDATED = datetime.min.replace(tzinfo=UTC)
 
 
-class _Fact(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=str.lower):
+class _Fact(Struct, frozen=True, kw_only=True, omit_defaults=True):
     patient: PatientId  # as sent, even if that number has since been merged away
     at: datetime = UNDATED  # when the sender wrote the message, or the person decided; has an offset
     person: Person | None = None
     message: int | None = None  # the store fills this in when it loads the fact
 
 
-class Demographics(_Fact, frozen=True, kw_only=True):
+class Demographics(_Fact, frozen=True, kw_only=True, tag="demographics"):
     """An update to the patient's details, and nothing else. It outranks the details sent with exams."""
 
 
@@ -53,13 +54,13 @@ class ExamReport(_Fact, frozen=True, kw_only=True, tag="report"):
     source: str | None = None  # "Observation/123" on the hospital's FHIR server, if it came from there
     # When this version was written to a FHIR resource. The last write wins, whatever its status.
     written: datetime | None = None
-    # Set where `patch` is one piece of an exam, such as its MD alone, under an exact key of its own.
-    # It names the report or panel that groups the pieces, and is empty if none does.
+    # Set where `patch` is a partial result, such as an exam's MD alone, under an exact key of its own.
+    # It names the report or panel that groups the partial results, and is empty if none does.
     part_of: str | None = None
     formerly: str | None = None  # its observation id under an earlier key, which decisions may still use
 
 
-class Unread(_Fact, frozen=True, kw_only=True):
+class Unread(_Fact, frozen=True, kw_only=True, tag="unread"):
     """An eye exam arrived but could not be read. A readable report of the same exam clears it."""
 
     key: str = ""
@@ -67,13 +68,13 @@ class Unread(_Fact, frozen=True, kw_only=True):
     day: date | None = None
 
 
-class Merge(_Fact, frozen=True, kw_only=True):
+class Merge(_Fact, frozen=True, kw_only=True, tag="merge"):
     """`patient` is retired in favour of `into`."""
 
     into: PatientId
 
 
-class Procedure(_Fact, frozen=True, kw_only=True):
+class Procedure(_Fact, frozen=True, kw_only=True, tag="procedure"):
     key: str
     surgery: Surgery
     withdrawn: bool = False
@@ -87,16 +88,16 @@ class Decision(_Fact, frozen=True, kw_only=True):
     undone: bool = False
 
 
-class Exclusion(Decision, frozen=True, kw_only=True):
+class Exclusion(Decision, frozen=True, kw_only=True, tag="exclusion"):
     exam: str  # Exam.id
 
 
-class Baseline(Decision, frozen=True, kw_only=True):
+class Baseline(Decision, frozen=True, kw_only=True, tag="baseline"):
     eye: Eye
     day: date
 
 
-class Review(Decision, frozen=True, kw_only=True):
+class Review(Decision, frozen=True, kw_only=True, tag="review"):
     eye: Eye
     agrees: bool
     flags: frozenset[FlagCode]  # the picture that was reviewed; a new flag opens the review again
@@ -104,7 +105,7 @@ class Review(Decision, frozen=True, kw_only=True):
     covers: date | None = None  # the day of the newest exam in it
 
 
-class Unmerge(Decision, frozen=True, kw_only=True):
+class Unmerge(Decision, frozen=True, kw_only=True, tag="unmerge"):
     """Cancels every merge of `patient` into `into`."""
 
     into: PatientId

@@ -1,4 +1,4 @@
-"""What a source says about one exam, gathered piece by piece and then checked whole.
+"""What a source says about one exam, gathered value by value and then checked whole.
 
 Every reader fills a Findings, so every format meets the same rules about eyes, grids and values.
 """
@@ -156,15 +156,15 @@ class Findings(Struct, omit_defaults=True):
         if not (sensitivity or deviation or self.values):
             raise Unreadable("the exam holds no measurement")
         return Exam(
-            self.eye,
-            self.day,
-            self.time,
-            self.values,
-            pattern,
-            sensitivity,
-            deviation,
-            self.strategy,
-            self.device,
+            eye=self.eye,
+            day=self.day,
+            time=self.time,
+            values=self.values,
+            pattern=pattern,
+            sensitivity=sensitivity,
+            total_deviation=deviation,
+            strategy=self.strategy,
+            device=self.device,
         )
 
     def _pattern(self, eye: Eye) -> Pattern | None:
@@ -199,15 +199,15 @@ class Findings(Struct, omit_defaults=True):
         eye, pattern = self.eye or base.eye, self.pattern or base.pattern
         same_day = self.day in (None, base.day)
         whole = Findings(
-            eye,
-            self.day or base.day,
-            self.time or (base.time if same_day else None),
-            pattern,
-            self.strategy or base.strategy,
-            self.device or base.device,
-            {name: value for name, value in (base.values | self.values).items() if name not in self.erased},
-            dict(self.points),
-            self.printouts,
+            eye=eye,
+            day=self.day or base.day,
+            time=self.time or (base.time if same_day else None),
+            pattern=pattern,
+            strategy=self.strategy or base.strategy,
+            device=self.device or base.device,
+            values={name: v for name, v in (base.values | self.values).items() if name not in self.erased},
+            points=dict(self.points),
+            printouts=self.printouts,
         )
         for layer in Layer:
             old: Points | None = getattr(base, layer)
@@ -261,7 +261,7 @@ def _indices(places: tuple[TestedPlace, ...], pattern: Pattern, eye: Eye) -> tup
 
 @lru_cache(maxsize=256)
 def _pattern_of(places: tuple[TestedPlace, ...], eye: Eye) -> Pattern:
-    """The smallest grid that holds every place. The other eye's counts, to be refused by name."""
+    """The smallest grid that holds every place in either eye, so that a refusal can name the wrong eye."""
     for pattern in Pattern.P24_2, Pattern.P10_2, Pattern.P24_2C, Pattern.P30_2, Pattern.G1:
         for side in eye, eye.fellow:
             if all(_index(place, pattern, side) is not None for place in places):

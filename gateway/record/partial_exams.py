@@ -1,4 +1,11 @@
-"""Exams that arrive in partials, as in FHIR's Eye Care guide, where each number is a result of its own."""
+"""Exams put together from partial results, as in FHIR's Eye Care guide, where each number comes alone.
+
+- Partial results of one eye, day and kind add up to a sitting if one report or panel lists them, or if they
+  lie within ten minutes of each other. Those that contradict a sitting start another.
+- A contradiction within one panel and time cannot be split. Then no exam is made, and the chart is
+  marked incomplete.
+- A sitting is an exam once it holds a result, and not only details such as a duration.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,7 +20,7 @@ _ONE_SITTING = timedelta(minutes=10)
 
 
 def assemble(partials: Iterable[ExamReport]) -> tuple[list[tuple[Exam, list[ExamReport]]], bool]:
-    """Each exam with its partials, and whether it was clear for every partial which exam it belongs to."""
+    """Each exam with its partial results, and whether all of them could be placed."""
     visits: dict[object, dict[object, list[ExamReport]]] = defaultdict(lambda: defaultdict(list))
     for partial in sorted(partials, key=lambda partial: (_said(partial).time or UNDATED, partial.key)):
         said = _said(partial)
@@ -38,7 +45,7 @@ def _said(partial: ExamReport) -> Findings:
 
 
 def _corrected(group: list[ExamReport]) -> list[ExamReport]:
-    """Without the partials that a more final one states again."""
+    """Without the partial results that a final or corrected one replaces."""
     order = list(Status)
     best: dict[object, int] = {}
     for partial in group:
@@ -107,6 +114,6 @@ def makes_an_exam(findings: Findings) -> bool:
 
 
 def _leading(partial: ExamReport) -> tuple[bool, bool, str]:
-    """The exam takes its id and its source from its main partial."""
+    """The exam takes its id and its source from the partial result that holds its main measure."""
     said = _said(partial)
     return said.values.keys().isdisjoint(MAIN_MEASURES.values()), not makes_an_exam(said), partial.key

@@ -62,14 +62,17 @@ def plan(db: Database, names: Authorities, patient: PatientId) -> Erasure:
     ids = [one.id for one in everyone]
     with db.read() as connection:
         theirs = facts.c.patient_id.in_(ids) | facts.c.id.in_(_filed_elsewhere(connection, ids))
-        chosen, unfiled = _naming(db, connection, _mentions(connection, names, everyone))
+        chosen, unfiled = _naming(db, connection, _search(connection, names, everyone))
         chosen |= _messages_of(connection, theirs)
         eye_ids = sorted(connection.scalars(sa.select(eyes.c.id).where(eyes.c.patient_id.in_(ids))))
         sent = sa.exists().where(
             outbox.c.eye_id.in_(eye_ids), (outbox.c.delivered > 0) | (outbox.c.attempts > 0)
         )
         shared = _messages_of(connection, facts.c.message_id.in_(chosen) & ~theirs)
-        return Erasure(everyone, chosen, shared, unfiled, eye_ids, bool(connection.scalar(sa.select(sent))))
+        delivered = bool(connection.scalar(sa.select(sent)))
+    return Erasure(
+        everyone, messages=chosen, shared=shared, unfiled=unfiled, eyes=eye_ids, delivered=delivered
+    )
 
 
 def erase(db: Database, erasure: Erasure, actor: str) -> bool:
@@ -147,7 +150,7 @@ def _filed_elsewhere(connection: sa.Connection, ids: Collection[str]) -> dict[in
     return found
 
 
-def _mentions(connection: sa.Connection, names: Authorities, everyone: list[PatientId]) -> PatientSearch:
+def _search(connection: sa.Connection, names: Authorities, everyone: list[PatientId]) -> PatientSearch:
     theirs = _kept.patient_id.in_([one.id for one in everyone])
     references = connection.scalars(
         sa.select(_kept.reference).where(theirs, _kept.reference.contains("Patient/"))
@@ -156,21 +159,19 @@ def _mentions(connection: sa.Connection, names: Authorities, everyone: list[Pati
     return PatientSearch(everyone, set(references), set(authorities), names)
 
 
-def _naming(db: Database, connection: sa.Connection, mentions: PatientSearch) -> tuple[set[int], set[str]]:
+def _naming(db: Database, connection: sa.Connection, search: PatientSearch) -> tuple[set[int], set[str]]:
     """The messages, and the FHIR resources filed under no one, that name them."""
     # Where a reader found the number, it has already told these patients from their namesakes.
-    namesakes = sa.select(patients.c.id).where(
-        patients.c.number.in_([one.number for one in mentions.patients])
-    )
+    namesakes = sa.select(patients.c.id).where(patients.c.number.in_([one.number for one in search.patients]))
     read = _messages_of(connection, facts.c.patient_id.in_(namesakes))
     query = sa.select(*messages.c["id", "format", "body"]).where(
-        _holds(db, messages.c.body, mentions.needles())
+        _holds(db, messages.c.body, search.needles())
     )
     rows = connection.execute(query, execution_options={"yield_per": 50})
-    named = {row.id for row in rows if row.id not in read and mentions.found(Format(row.format), row.body)}
-    unfiled = _kept.patient_id.is_(None), _holds(db, _kept.content, mentions.needles())
+    named = {row.id for row in rows if row.id not in read and search.found(Format(row.format), row.body)}
+    unfiled = _kept.patient_id.is_(None), _holds(db, _kept.content, search.needles())
     kept = connection.execute(sa.select(_kept.reference, _kept.content).where(*unfiled))
-    return named, {reference for reference, content in kept if mentions.found(Format.FHIR, content)}
+    return named, {reference for reference, content in kept if search.found(Format.FHIR, content)}
 
 
 def _holds(db: Database, column: sa.ColumnElement[bytes], needles: Iterable[bytes]) -> sa.ColumnElement[bool]:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from pydicom import uid
 
-from gateway.formats.dicom.files import split
+from gateway.formats.dicom.adapter import split
 from gateway.formats.dicom.reader import Reader
 from gateway.record.facts import ExamReport, Unread
 from gateway.record.identity import PatientId, Person
@@ -195,7 +195,7 @@ def test_the_issuer_decides_whose_number_it_is(exam):
 )
 def test_what_is_not_a_glaucoma_field_is_skipped_with_its_cause(exam, changes, tmp_path):
     (tmp_path / "object").write_bytes(encoded(opv(exam, **changes)))
-    ((_, body),) = split(tmp_path / "object", Settings())
+    ((_, body),) = split(tmp_path / "object")
     reading = read(body)
     assert reading.state is State.SKIPPED and reading.skipped
     assert len(body) < 2**16

@@ -137,9 +137,9 @@ def _person(data: Dataset, tested: date) -> Person:
     if born is None and (age := re.fullmatch(r"([0-9]{3})Y", text(data, "PatientAge"))):
         estimate = birth_from_age(tested, int(age[1]))
     return Person(
-        family or None,
-        others.partition("^")[0] or None,
-        born or estimate,
-        estimate is not None,
-        synonyms.sex(text(data, "PatientSex")),
+        family=family or None,
+        given=others.partition("^")[0] or None,
+        birth_date=born or estimate,
+        birth_date_estimated=estimate is not None,
+        sex=synonyms.sex(text(data, "PatientSex")),
     )

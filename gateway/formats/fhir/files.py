@@ -18,9 +18,9 @@ from gateway.formats.fhir import SUFFIXES
 from gateway.formats.fhir.incoming import observations
 from gateway.formats.fhir.incoming.entries import TAKEN, Bundle, BundleEntry
 from gateway.formats.fhir.incoming.envelope import FILES, GROUP_OF, Request, ResolvedResource, Write, pack
-from gateway.formats.fhir.incoming.message import IncomingMessage
 from gateway.formats.fhir.incoming.parsing import MAX_ENTRIES, Fault, Resource, decode
 from gateway.formats.fhir.incoming.references import located
+from gateway.formats.fhir.reader import IncomingMessage
 from gateway.settings import Settings
 
 _TEXT = re.compile(rb"\S")

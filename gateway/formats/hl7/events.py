@@ -17,7 +17,7 @@ _NO_OBR = Segment(["OBR"])
 
 
 def unread(facts: list[Fact]) -> list[Fact]:
-    """Only whose exams they are, for a message that cannot be trusted."""
+    """For a message that cannot be trusted: a mark on the chart of each patient with an exam in it."""
     exams = [fact for fact in facts if isinstance(fact, ExamReport | Unread)]
     return [Unread(patient=exam.patient, at=exam.at, key=exam.key) for exam in exams]
 

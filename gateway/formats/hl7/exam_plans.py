@@ -1,4 +1,9 @@
-"""Which exams an order holds, and all that is known of each before its numbers and dates are read."""
+"""An exam's plan: its OBXs, status, pattern, strategy and device, which is all but its numbers and dates.
+
+- Plans are cached and shared between messages. Whatever `Planner.plans` reads of an order must be in
+  `Planner.cache_key`, and a plan never changes once it is returned.
+- A withdrawal stands even if its codes or its pattern cannot be read.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -45,8 +50,8 @@ class Planner:
         self._mapping, self._vocabulary = mapping, vocabulary
         self._sites = [site for site in mapping.eye.fields if site[0] != "OBX"]
 
-    def inputs(self, order: Order, results: OrderResults) -> tuple[object, ...]:
-        """All that `plans` reads besides the layout and the days, so that its answer can be kept."""
+    def cache_key(self, order: Order, results: OrderResults) -> tuple[object, ...]:
+        """All that `plans` reads besides the layout and the days."""
         fields = order.obr.fields
         return (
             len(fields),

@@ -50,7 +50,7 @@ def _transcoded(path: Path, codec: str) -> Iterator[bytes]:
 
 
 def messages(chunks: Iterable[bytes], limit: int) -> Iterator[bytes]:
-    """Each message, its segments ended by CR. One that is cut off has a start byte, so that it is held."""
+    """Each message, its segments ended by CR. One that is cut off gets MLLP's start byte, so it is held."""
     in_batch = 0
     short = ""
     for piece, cut in _pieces(chunks, limit):

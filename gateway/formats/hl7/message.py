@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import zip_longest
 
 from msgspec import Struct
 
@@ -19,7 +19,7 @@ _NEXT_SEGMENT = re.compile(r"\r(?!OBX\|)(?=[A-Z][A-Z0-9]{2}(?:[|\r]|\Z))")
 _BLANK = re.compile(r"\r\s+")
 _HEADER = re.compile(r"MSH([^\w\s])([^\w\s]{1,6}?)(?=\1)", re.ASCII)
 _DOCUMENT = re.compile(rb"\^(?i:base64|hex)\^")
-_OBX_WIDTH = 26
+OBX_WIDTH = 25
 
 
 class Segment(Struct):
@@ -73,27 +73,20 @@ def component(raw: str, number: int = 1, codec: str = "utf-8") -> str:
 
 
 class ObxTable:
-    """OBX segments as a table. Where all have as many fields, one split gives every column."""
+    """An order's OBX segments, by column. Fields past `width` are left unsplit, which bounds its size."""
 
-    def __init__(self, segments: list[Segment]) -> None:
-        self.first = segments[0].first_obx
+    def __init__(self, segments: list[Segment], width: int = OBX_WIDTH) -> None:
         run = "".join([segment.run for segment in segments])
-        marked = run.replace("\r", "|\r")
-        self.count, self.size = len(marked) - len(run), len(run)
-        self._cells = marked.split("|")
-        self._width, ragged = divmod(len(self._cells) - 1, self.count or 1)
-        if self.count and (ragged or self._cells[1 :: self._width].count("\rOBX") != self.count):
-            self.count = run.count("\rOBX|")
-            rows = (("|" + row + "|" * _OBX_WIDTH).split("|", _OBX_WIDTH) for row in run.split("\rOBX|")[1:])
-            self._cells = ["", *chain.from_iterable(row[:_OBX_WIDTH] for row in rows)]
-            self._width = _OBX_WIDTH
+        rows = [row.split("|", width) for row in run.split("\rOBX|")[1:]]
+        self.first, self.count, self.size = segments[0].first_obx, len(rows), len(run)
+        self._columns = list(zip_longest(*rows, fillvalue=""))
 
     def cell(self, index: int, field: int) -> str:
-        return self._cells[1 + index * self._width + field] if field < self._width else ""
+        return column[index] if (column := self.column(field)) else ""
 
-    def column(self, field: int) -> list[str]:
+    def column(self, field: int) -> tuple[str, ...]:
         """That field of every OBX, or nothing if none has it."""
-        return self._cells[1 + field :: self._width] if field < self._width else []
+        return self._columns[field - 1] if field <= len(self._columns) else ()
 
 
 class Message(Struct):

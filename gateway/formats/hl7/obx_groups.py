@@ -21,7 +21,7 @@ class PointSeries(Struct):
 
 
 class ObxGroup:
-    """The rows that make one exam."""
+    """The OBXs that make one exam."""
 
     def __init__(self, eye: Eye | None, rows: list[Obx]) -> None:
         self.eye, self.rows = eye, rows
@@ -40,7 +40,7 @@ class ObxGroup:
         ]
         self.statuses = frozenset(row.status for row in rows)
         self.deleted = {row.index for row in rows if row.status in DELETING}
-        # One deleted value is a correction. The eye, or a whole grid, takes the exam with it.
+        # One deleted value is a correction. Deleting the eye, or a whole grid, withdraws the exam.
         self.all_deleted = bool(self.deleted) and all(row.status in DELETING for row in measured)
         self.withdrawn = any(row.meaning.name == "eye" and row.status in ("D", "W") for row in rows) or (
             self.all_deleted

@@ -1,13 +1,14 @@
-"""What each OBX of an order means, worked out from everything but its value."""
+"""An order's layout: what each of its OBXs means, worked out from their FIELDS and never from a value."""
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import zip_longest
 
 from msgspec import Struct
 
 from gateway.formats.hl7.errors import Error, ObxFault
 from gateway.formats.hl7.mapping import IGNORE, LAYERS, Grouping, Mapping, Meaning, place
-from gateway.formats.hl7.message import ObxTable, Order, component
+from gateway.formats.hl7.message import OBX_WIDTH, ObxTable, Order, component
 from gateway.formats.hl7.vocabulary import Coded, Entry, Term, Vocabulary
 from gateway.record.findings import TestedPlace, Unreadable
 from gateway.terminology import codes, synonyms, units
@@ -45,7 +46,7 @@ class Obx(Struct):
 class ObxLayout:
     """`columns` are those of FIELDS, and then that in which the mapping finds the eye, if there is one."""
 
-    def __init__(self, columns: list[list[str]], mapping: Mapping, vocabulary: Vocabulary) -> None:
+    def __init__(self, columns: Sequence[Sequence[str]], mapping: Mapping, vocabulary: Vocabulary) -> None:
         self._mapping, self._vocabulary = mapping, vocabulary
         self.rows: list[Obx] = []
         self.ignored: dict[int, str] = {}
@@ -85,7 +86,7 @@ class ObxLayout:
         meaning, name = term.meaning, term.meaning.name
         kind = MEASURES[name].kind if name in MEASURES else Kind.FIELD if name in LAYERS else None
         unit = component(unit) or component(unit, 2) or meaning.unit
-        row = Obx(index, meaning, kind, status.strip().upper(), component(sub_id), unit)
+        row = Obx(index, meaning, kind, status=status.strip().upper(), sub_id=component(sub_id), unit=unit)
         self.about_eyes |= name in LAYERS or (name in MEASURES and not MEASURES[name].generic)
         if row.status in _NO_RESULT:
             self.ignored[index], self.awaited = "it has no result yet", True
@@ -94,13 +95,9 @@ class ObxLayout:
             raise ObxFault(index, 11, f"{status[:40]!r} is not a result status", Error.TABLE_VALUE_NOT_FOUND)
         if name != "eye":
             row.eye = meaning.eye
-            for field, raw in (
-                (3, "^" + " ".join(coded.names)),
-                (4, sub_id),
-                (20, site),
-                *((0, m) for m in mapped),
-            ):
-                self._side(row, field, raw)
+            usual = (3, "^" + " ".join(coded.names)), (4, sub_id), (20, site)
+            for field, raw in *usual, *((0, text) for text in mapped):
+                self._read_eye(row, field, raw)
         if device:
             row.device = " ".join(filter(None, (component(device), component(device, 2))))[:200]
         if method and kind is Kind.FIELD:
@@ -111,8 +108,8 @@ class ObxLayout:
             self._locate(row, term)
         self.rows.append(row)
 
-    def _side(self, row: Obx, field: int, raw: str) -> None:
-        """Field 0 is the mapping's own."""
+    def _read_eye(self, row: Obx, field: int, raw: str) -> None:
+        """Take the eye that one field names. Field 0 stands for a field that the mapping lists."""
         try:
             named = self._vocabulary.eyes(raw, field in (0, 20)) if raw else ()
         except Unreadable as cause:
@@ -136,8 +133,8 @@ class ObxLayout:
 
 class OrderResults(Struct):
     layout: ObxLayout
-    values: list[str]  # OBX-5 of each
-    times: list[str]  # OBX-14 of each, or nothing
+    values: Sequence[str]  # OBX-5 of each
+    times: Sequence[str]  # OBX-14 of each, or nothing
     cacheable: bool
 
 
@@ -147,11 +144,12 @@ class ObxLayoutCache:
     def __init__(self, mapping: Mapping, vocabulary: Vocabulary) -> None:
         self._mapping, self._vocabulary = mapping, vocabulary
         self._sites = [(field, number) for name, field, number in mapping.eye.fields if name == "OBX"]
+        self._width = max([OBX_WIDTH, *(field for field, _ in self._sites)])
         self._known: dict[tuple[object, ...], ObxLayout] = {}
 
     def read(self, order: Order) -> OrderResults:
-        table = ObxTable(order.segments)
-        columns = [table.column(field) for field in FIELDS]
+        table = ObxTable(order.segments, self._width)
+        columns: list[Sequence[str]] = [table.column(field) for field in FIELDS]
         for field, number in self._sites:
             columns.append([component(raw, number) if number else raw for raw in table.column(field)])
         key, cacheable = (table.count, *map("|".join, columns)), table.size <= _LARGEST_CACHED

@@ -17,7 +17,7 @@ from ml.clinical.grids import BLIND_SPOT, GRIDS, Pattern
 
 ERASE = '""'
 _LONGEST_VALUE = 200
-# Perimeters report a few thousand values in all. Nothing long is kept, since it raises.
+# Perimeters report a few thousand values in all. A long text raises, so it is never cached.
 _VALUES_KEPT = 16_384
 _ORDERS: dict[str, Callable[[TestedPlace], TestedPlace]] = {
     "rows": lambda place: (-place[1], place[0]),

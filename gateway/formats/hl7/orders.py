@@ -1,4 +1,9 @@
-"""One OBR with its OBXs: from an order to the versions of its exams."""
+"""One OBR with its OBXs: from an order to the versions of its exams.
+
+An order is read in three steps: what each OBX means (`obx_layout`), which exams the OBXs make (`obx_groups`,
+`exam_plans`), and their numbers (`obx_values`). The first two are cached, since a sender repeats a few
+layouts all day, so they must never depend on a measurement. One fault refuses the whole order.
+"""
 
 import re
 from collections.abc import Sequence
@@ -19,7 +24,7 @@ from gateway.record.facts import Status
 from gateway.record.findings import EARLIEST_EXAM, Findings, Misdated, Misplaced, Unreadable
 from ml.clinical.exams import Exam, Eye
 
-# A Report's status, exam and patch.
+# An ExamReport's status, exam and patch.
 Version = tuple[Status, Exam | None, Findings | None]
 _Moment = tuple[date | None, datetime | None]
 
@@ -53,14 +58,14 @@ class OrderReader:
         try:
             when = moment_at(obr, 7, zone)
             observed, days = self._observed(obr, results, zone, when)
-            inputs = layout, (*self._planner.inputs(order, results), days)
-            plans = self._plans.get(inputs)
+            key = layout, (*self._planner.cache_key(order, results), days)
+            plans = self._plans.get(key)
             if plans is None:
                 plans = self._planner.plans(order, study, results, days)
                 if len(self._plans) >= CACHE_SIZE:
                     self._plans = {}
                 if results.cacheable:
-                    self._plans[inputs] = plans
+                    self._plans[key] = plans
             for index in layout.unknown:
                 if _A_LIST.match(values[index]) and plans[0].status is not Status.WITHDRAWN:
                     cause = "the code of this list of numbers is not mapped; map or ignore it"
@@ -78,7 +83,7 @@ class OrderReader:
         return digits[1].ljust(6, "0") if digits else ""
 
     def subject(self, order: Order, zone: tzinfo | None) -> tuple[Eye | None, date | None]:
-        """What is certain of an unreadable order's eye and day, so that no other exam clears it."""
+        """An unreadable order's eye and day where they are certain, so that only that exam clears it."""
         eye = day = None
         with suppress(Unreadable):
             day = moment_at(order.obr, 7, zone)[0] if self._mapping.date == "OBR-7" else None
@@ -115,7 +120,8 @@ class OrderReader:
 
     def _version(self, obr: Segment, plan: ExamPlan, values: Sequence[str], when: _Moment) -> Version:
         group = plan.group
-        findings = Findings(group.eye, *when, plan.pattern, plan.strategy, plan.device)
+        findings = Findings(group.eye, *when)
+        findings.pattern, findings.strategy, findings.device = plan.pattern, plan.strategy, plan.device
         if not plan.amends:
             self._values.fill(findings, group, values)
             return plan.status, _exam(obr, group, findings), None

@@ -34,8 +34,8 @@ class Patients:
         self._rule = rule
         self._authorities = Authorities(settings)
         self._known = {self._authorities.name(name) for name in settings.authorities}
-        self._counts = rule.authority and self._authorities.name(rule.authority)
-        # Two sites that name no authority may well issue the same numbers, so each is its own unless told.
+        self._issuer = rule.authority and self._authorities.name(rule.authority)
+        # Two sites that name no authority may well issue the same numbers, so by default each is its own.
         shared = "default_authority" in settings.model_fields_set
         self._unnamed = self._authorities.name(
             rule.authority or (not shared and facility) or settings.default_authority
@@ -60,8 +60,8 @@ class Patients:
         ]
         if len({old for old, _ in pairs}) < len(pairs):
             raise Fault(pid.where(self._rule.field), "several numbers of one authority could be the survivor")
-        if self._counts:
-            pairs = [(old, new) for old, new in pairs if (old.authority or self._counts) == self._counts]
+        if self._issuer:
+            pairs = [(old, new) for old, new in pairs if (old.authority or self._issuer) == self._issuer]
         elif not pairs:
             into, old_ones = self.identify(pid), self._candidates(mrg, field)
             named = [_Identifier(old.number, old.authority or into.authority, old.type) for old in old_ones]
@@ -85,12 +85,10 @@ class Patients:
 
     def _authority(self, raw: str, codec: str) -> str:
         """By its name, or by its universal id where that is the one in the settings or the only one."""
-        if "&" not in raw:
-            return self._authorities.name(unescape(raw.strip(), codec))
-        namespace, universal, scheme, *_ = (unescape(part.strip(), codec) for part in (raw + "&").split("&"))
+        namespace, universal, scheme, *_ = (unescape(part.strip(), codec) for part in (raw + "&&").split("&"))
         prefix = {"ISO": "urn:oid:", "UUID": "urn:uuid:"}.get(scheme.upper(), "")
         by_id = self._authorities.name(prefix + universal) if universal else ""
-        if by_id and (not namespace or by_id in self._known or by_id == self._counts):
+        if by_id and (not namespace or by_id in self._known or by_id == self._issuer):
             return by_id
         return self._authorities.name(namespace)
 
@@ -98,8 +96,8 @@ class Patients:
         found = self._identifiers(segment, field)
         if self._rule.type:
             found = [each for each in found if each.type == self._rule.type.upper()]
-        if self._counts:
-            named = [each for each in found if each.authority == self._counts]
+        if self._issuer:
+            named = [each for each in found if each.authority == self._issuer]
             found = named or [each for each in found if not each.authority]
         if len(found) > 1:
             found = [each for each in found if each.authority in self._known] or found
@@ -115,7 +113,7 @@ class Patients:
                 f"several identifiers could be the patient's ({names}); set patient.authority in a mapping"
             )
             raise Fault(segment.where(field), cause)
-        cause = "there is no patient number" + (f" from {self._counts}" if self._counts else "")
+        cause = "there is no patient number" + (f" from {self._issuer}" if self._issuer else "")
         raise Fault(segment.where(field), cause, Error.REQUIRED_FIELD_MISSING)
 
     def _patient(self, identifier: _Identifier) -> PatientId:
@@ -125,8 +123,6 @@ class Patients:
 
 
 def deceased(pid: Segment) -> bool | None:
-    if len(pid.fields) <= 29:
-        return None
     return _DEATH.get(pid.text(30).upper(), True if pid.text(29)[:4].isdecimal() else None)
 
 

@@ -42,9 +42,8 @@ class Dialect(NamedTuple):
     sender: str
     kind: str
     trigger: str
-    # Why such a message is refused whatever it holds; and why, if it holds anything that Isopter keeps.
-    barred: Problem | None
-    unsupported: Problem | None
+    barred: Problem | None  # why such a message is refused, whatever it holds
+    unsupported: Problem | None  # why it is refused if it holds anything that Isopter keeps
     rehearsal: bool  # it says that it is not production data
 
 
@@ -86,17 +85,17 @@ class Reader:
             cause = f"the version is {version or 'missing'}, not 2.x"
             unsupported = Problem("MSH^1^12", cause, Error.UNSUPPORTED_VERSION_ID)
         return Dialect(
-            name,
-            mapping,
-            orders,
-            Patients(mapping.patient, self._settings, facility),
-            mapping.timezone or self._settings.timezone,
-            application,
-            f"{application}|{facility}".strip("|"),
-            kind,
-            component(fields[2], 2).upper()[:20],
-            barred,
-            unsupported,
+            name=name,
+            mapping=mapping,
+            orders=orders,
+            patients=Patients(mapping.patient, self._settings, facility),
+            zone=mapping.timezone or self._settings.timezone,
+            application=application,
+            sender=f"{application}|{facility}".strip("|"),
+            kind=kind,
+            trigger=component(fields[2], 2).upper()[:20],
+            barred=barred,
+            unsupported=unsupported,
             rehearsal=bool(mode) and mode not in modes,
         )
 
@@ -132,7 +131,7 @@ class Reader:
             self._message(parsed, body, message)
 
     def _broken(self, parsed: Parsed, rest: bytes, cause: str) -> None:
-        """What is left shows whose exam is missing, and no more."""
+        """The rest of a broken frame is read only to mark whose exam is missing."""
         with suppress(Fault):
             self._message(parsed, rest, parse(rest))
         parsed.rejection = Problem("", cause, Error.SEGMENT_SEQUENCE_ERROR)

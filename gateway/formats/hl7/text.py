@@ -2,7 +2,6 @@
 
 import codecs
 import re
-from functools import lru_cache
 
 # Field, component, repetition, escape and subcomponent.
 STANDARD = "|^~\\&"
@@ -90,20 +89,15 @@ def unescape(text: str, codec: str = "utf-8") -> str:
 
 def recode(text: str, source: str, target: str) -> str:
     """The same message in other delimiters. Each set is MSH-1 and MSH-2 together, as in STANDARD."""
-    literals, table = _recoding(source, target)
+    mark = target[3]
+    # Hex, so that the pass over escapes does not take these for the source's own.
+    hexed = {char: f"{mark}X{ord(char):02X}{mark}" for char in target}
+    table = str.maketrans(hexed | dict(zip(source, target, strict=False)))
     rest = text[text.find(source[0], 4) :].translate(table) if source[0] in text[4:12] else ""
     if len(source) > 3:
         # An escaped delimiter stood for the source's character, which in the target may need no escape.
-        mark = re.escape(target[3])
-        rest = re.sub(f"{mark}([A-Za-z0-9.]+){mark}", lambda match: literals.get(match[1], match[0]), rest)
+        escaped = {char: f"{mark}{letter}{mark}" for char, letter in zip(target, _LETTERS, strict=False)}
+        literals = {letter: escaped.get(char, char) for char, letter in zip(source, _LETTERS, strict=False)}
+        sequence = f"{re.escape(mark)}([A-Za-z0-9.]+){re.escape(mark)}"
+        rest = re.sub(sequence, lambda match: literals.get(match[1], match[0]), rest)
     return text[:3] + target + rest
-
-
-@lru_cache(maxsize=32)
-def _recoding(source: str, target: str) -> tuple[dict[str, str], dict[int, str]]:
-    mark = target[3]
-    escaped = {char: f"{mark}{letter}{mark}" for char, letter in zip(target, _LETTERS, strict=False)}
-    literals = {letter: escaped.get(char, char) for char, letter in zip(source, _LETTERS, strict=False)}
-    # Hex, so that the pass over escapes does not take these for the source's own.
-    hexed = {char: f"{mark}X{ord(char):02X}{mark}" for char in target}
-    return literals, str.maketrans(hexed | dict(zip(source, target, strict=False)))

@@ -27,13 +27,7 @@ def moment(text: str, zone: tzinfo | None) -> tuple[date, datetime | None]:
 
 
 def moment_at(segment: Segment, field: int, zone: tzinfo | None) -> tuple[date | None, datetime | None]:
-    raw = segment.raw(field)
-    if not raw:
-        return None, None
-    try:
-        return moment(raw, zone)
-    except ValueError:
-        text = segment.text(field)
+    text = segment.text(field)
     try:
         return moment(text, zone) if text else (None, None)
     except ValueError:

@@ -55,7 +55,7 @@ def patient_number(text: str) -> str:
         raise Unreadable(f"a spreadsheet has rounded {text}; format the column as text and export it again")
     if not text.isprintable() or len(text) > 200 or re.fullmatch(r"#[A-Z/0]+[!?]", text):
         raise Unreadable(f"{text[:40]!r} is not a patient number")
-    # pandas writes whole numbers so, once their column has a gap.
+    # pandas writes 27 as 27.0 once its column has an empty cell.
     return text[:-2] if re.fullmatch(r"\d+\.0", text) else text
 
 

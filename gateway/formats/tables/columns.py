@@ -52,11 +52,11 @@ class TableError(IsopterError):
 
 class Header(Struct):
     widths: range  # from the last named column to the last of all
-    places: dict[str, int]  # of the details and measures
-    points: dict[Layer, list[int | None]]  # where point 1, point 2... are
-    units: dict[str, str]
-    ignored: list[str]
     uwhvf: bool
+    places: dict[str, int] = {}  # of the details and measures
+    points: dict[Layer, list[int | None]] = {}  # where point 1, point 2... are
+    units: dict[str, str] = {}
+    ignored: list[str] = []
 
     def missing(self) -> list[str]:
         needed = ("patient_id", "eye", "age" if self.uwhvf else "date")
@@ -78,7 +78,7 @@ def read_header(cells: Sequence[str]) -> Header | None:
         return None
 
     named = max(number for number, title in enumerate(titles, 1) if title)
-    header = Header(range(named, len(titles) + 1), {}, {}, {}, [], uwhvf)
+    header = Header(widths=range(named, len(titles) + 1), uwhvf=uwhvf)
     used = set()
     for name, rivals in claims.items():
         (synonym, place, unit), *others = sorted(rivals)

@@ -46,8 +46,8 @@ class Row(Struct, omit_defaults=True, forbid_unknown_fields=True):
     repeat: bool = False  # the table has another test of this eye at the same time
     revised: datetime | None = None  # when it was imported in place of an earlier row
     partial: bool = False  # it lacks columns that the earlier row had, whose values stand
-    fault: str = ""  # its cells may have shifted
-    late_id: bool = False  # its patient number follows its eye or date, which then cannot vouch for it
+    fault: str = ""  # why its cells may be under the wrong titles
+    late_id: bool = False  # its patient number comes after its eye or date, so it may have shifted unseen
 
     def kind(self) -> Kind | None:
         if any(map(any, self.points.values())):
@@ -81,15 +81,15 @@ class Reader:
             row = decode(body)
         except (msgspec.MsgspecError, UnicodeError) as error:
             return Reading(SENDER, type="row", problems=[Problem("", f"this is not a stored row: {error}")])
-        said = _Said(row)
-        findings = Findings(said.need("eye", _eye))
-        clock = self._date(said, findings)
-        number = said.need("patient_id", cells.patient_number)
-        said.measures(findings)
-        person = said.person(findings.day)
-        withdrawn = said.take("exam_status", _withdrawn)
+        reader = _RowReader(row)
+        findings = Findings(reader.need("eye", _eye))
+        clock = self._date(reader, findings)
+        number = reader.need("patient_id", cells.patient_number)
+        reader.measures(findings)
+        person = reader.person(findings.day)
+        withdrawn = reader.take("exam_status", _withdrawn)
         reading = Reading(
-            SENDER, type="row", problems=[Problem("", row.fault)] if row.fault else said.problems
+            SENDER, type="row", problems=[Problem("", row.fault)] if row.fault else reader.problems
         )
         # A footnote has words where the patient number goes, and a shifted row may have anything there.
         if number and (findings.eye or findings.day) and not (row.fault and row.late_id):
@@ -100,16 +100,16 @@ class Reader:
             reading.facts = [_fact(row, patient, person, key, findings, bool(withdrawn), reading.problems)]
         return reading
 
-    def _date(self, said: "_Said", findings: Findings) -> time | None:
+    def _date(self, reader: "_RowReader", findings: Findings) -> time | None:
         """Date the findings. The time of day tells two tests apart even where its zone is unknown."""
-        moment = said.need("date", lambda text: cells.moment(text, said.row.date_order))
-        clock = said.take("time", cells.clock)
+        moment = reader.need("date", lambda text: cells.moment(text, reader.row.date_order))
+        clock = reader.take("time", cells.clock)
         if moment is None:
             return None
         if clock is not None:
             moment = datetime.combine(moment, clock)
         if not is_possible_exam_day(moment.date()):
-            said.refuse("date", f"{moment.date()} is in the future or before {EARLIEST_EXAM.year}")
+            reader.refuse("date", f"{moment.date()} is in the future or before {EARLIEST_EXAM.year}")
             return None
         findings.day = moment.date()
         # Spreadsheets and databases write a bare date as midnight.
@@ -123,7 +123,7 @@ class Reader:
         return moment.time()
 
 
-class _Said:
+class _RowReader:
     """A row being read. Every cell is tried, so that one run lists all that is wrong with it."""
 
     def __init__(self, row: Row) -> None:
@@ -156,8 +156,13 @@ class _Said:
         if not born:
             self.take("age", cells.age)
             estimate = self.row.estimated_birth
-        names = self.take("family_name", str), self.take("given_name", str)
-        return Person(*names, born or estimate, estimate is not None, self.take("sex", synonyms.sex))
+        return Person(
+            family=self.take("family_name", str),
+            given=self.take("given_name", str),
+            birth_date=born or estimate,
+            birth_date_estimated=estimate is not None,
+            sex=self.take("sex", synonyms.sex),
+        )
 
     def measures(self, findings: Findings) -> None:
         row = self.row

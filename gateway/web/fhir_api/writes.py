@@ -17,7 +17,7 @@ from starlette.routing import Route
 from gateway.fhir_client.hospital import NUDGE, Hospital, from_server
 from gateway.formats.fhir.incoming import envelope
 from gateway.formats.fhir.incoming.entries import TAKEN
-from gateway.formats.fhir.incoming.message import OWN_ID
+from gateway.formats.fhir.reader import OWN_ID
 from gateway.formats.fhir.terms import ID
 from gateway.ingest.fhir_receiver import PASSED_OVER, Received, Receiver
 from gateway.store import notes, resources

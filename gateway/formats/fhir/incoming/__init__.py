@@ -1,1 +1,1 @@
-"""FHIR coming in: reading it, taking it over HTTP, and following the hospital's server."""
+"""Reading FHIR that comes in, whether it is posted, polled or in a file."""

@@ -34,7 +34,7 @@ class Entry:
     skipped: str = ""
     facts: list[Fact] = field(default_factory=list)
     patient: PatientId | None = None
-    address: str | None = None  # where it is kept
+    address: str | None = None  # under which it is stored
     filed: Withdrawals = field(default_factory=list)
 
     def refuse(self, fault: Fault) -> None:
@@ -103,13 +103,13 @@ def _entry(request: Request, where: str, listed: BundleEntry) -> Entry:
             if entry.id is None or request.route is Route.FILE:
                 raise Fault("not-supported", "delete by id over HTTP, or send the status entered-in-error")
         else:
-            _hold(entry, request, listed, url[3] if url and entry.method == "PUT" else None)
+            _attach_resource(entry, request, listed, url[3] if url and entry.method == "PUT" else None)
     except Fault as fault:
         entry.refuse(fault)
     return entry
 
 
-def _hold(entry: Entry, request: Request, listed: BundleEntry, condition: str | None) -> None:
+def _attach_resource(entry: Entry, request: Request, listed: BundleEntry, condition: str | None) -> None:
     if not listed.resource:
         raise Fault("structure", "there is no resource")
     # A Bundle that merely lists resources may come from any server, and says which in its full URLs.

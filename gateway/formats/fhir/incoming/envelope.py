@@ -16,7 +16,7 @@ FILES = "file:"
 GROUP_OF = "group of "
 _START = b'{"isopter":1,'
 
-# For each exam or operation that a resource stands for, the fact that would withdraw it.
+# For each exam or operation that a resource filed, the fact that would withdraw it.
 Withdrawals = list[ExamReport | Procedure]
 
 
@@ -59,7 +59,7 @@ class Sources(Protocol):
 
 
 class Header(Struct, omit_defaults=True):
-    """It answers a replay as the sources answered the first reading."""
+    """What `Sources` answered at first, for replays. It is stored, so its fields keep their names."""
 
     isopter: int  # the version of this format
     request: Request

@@ -1,4 +1,12 @@
-"""Observations and DiagnosticReports as reports of exams, whole or in partials."""
+"""Observations and DiagnosticReports as reports of exams.
+
+- An Observation that is coded as a study, stands alone and holds a result is a whole exam. Every other
+  measurement is a partial result, which the chart joins with the rest of its exam.
+- A member takes the patient, eye and date that it lacks from its panel or report, and may not contradict
+  their patient or eye. Withdrawing the panel or report withdraws its members.
+- A result's key is its lasting address if it has one. Otherwise it is made of its identifier or its
+  content, so that a resend is the same report, and another exam never is.
+"""
 
 from contextlib import suppress
 from copy import copy
@@ -30,7 +38,7 @@ class ExamReader:
         self._reports: dict[Resource, list[ExamReport]] = {}
 
     def reports(self, resource: Resource) -> list[ExamReport]:
-        """Its own, and those of its members."""
+        """The reports that a resource and its members make."""
         reports = []
         withdrawn = self.result(resource).status is Status.WITHDRAWN
         for one in self.groups.family(resource):
@@ -62,14 +70,14 @@ class ExamReader:
         with suppress(Unreadable):
             patient, _ = self._subject(resource, self.groups.ancestors(resource, outside=False))
             name = self._name(resource)
-            # Under a name of its own, any later version puts it right, whichever eye that has.
+            # A resource with a lasting address is cleared by its next version, even if that changes the eye.
             eye = None if name else observations.laterality(resource, self._references)
-            key = name or self._anonymous_key(resource)
+            key = name or self._derived_key(resource)
             return [Unread(patient=patient, at=resource.written or UNDATED, key=key, eye=eye)]
         return []
 
     def eyes(self, resource: Resource) -> list[Eye]:
-        """Those that it and its members name."""
+        """The eyes that a resource and its members name."""
         family = self.groups.family(resource) if self.groups.about_eyes(resource) else []
         return sorted({eye for one in family if (eye := self.result(one).findings.eye)})
 
@@ -107,7 +115,7 @@ class ExamReader:
         elif measured or result.meaning.known in (codes.PATTERN, codes.STRATEGY):
             _check_partial(findings)
         elif is_group:
-            # It adds nothing to the exam, but shows that an unread version of it has been put right.
+            # A panel adds no value to the exam, but its report clears an unread version of the panel.
             findings = Findings(findings.eye, findings.day)
         elif result.meaning.known or (ancestors and not study):
             return None
@@ -136,7 +144,7 @@ class ExamReader:
         )
 
     def _check_members(self, study: Resource, reports: list[ExamReport]) -> None:
-        """A lone partial can wait for the others, but what claims to be an exam must come to one."""
+        """A lone partial result can wait for the others, but a study's members must add up to an exam."""
         partials = [report for report in reports if report.part_of is not None]
         if not partials or len(partials) < len(reports):
             return
@@ -163,7 +171,7 @@ class ExamReader:
         return next((pair for pair in named if pair[1]), named[0])
 
     def _in_context(self, resource: Resource, ancestors: list[Resource], lenient: bool) -> Findings:
-        """Its findings, with what only its panel or report states."""
+        """A result's findings, with what only its panel or report states."""
         findings = copy(self.result(resource).findings)
         for group in ancestors:
             above = self.result(group).findings
@@ -188,7 +196,7 @@ class ExamReader:
         """What the versions of a result have in common, and whether that can only be one exam."""
         if name := self._name(resource):
             return name, True
-        own, what = self.result(resource).findings, self._anonymous_key(resource)
+        own, what = self.result(resource).findings, self._derived_key(resource)
         if not self._identifier(resource):
             detail = msgspec.msgpack.encode(own, order="sorted")
         elif whole:
@@ -212,7 +220,7 @@ class ExamReader:
                 return identifier
         return None
 
-    def _anonymous_key(self, resource: Resource) -> str:
+    def _derived_key(self, resource: Resource) -> str:
         meaning = _meaning(resource)
         code = codes.STUDIES.get(meaning.study, Kind.FIELD) if meaning.study else meaning.known
         # With no identifier, the local time is all that ties an unread result to the one sent in its place.
@@ -221,7 +229,7 @@ class ExamReader:
 
     def _group_name(self, group: Resource) -> str:
         return self._name(group) or (
-            self._anonymous_key(group) if self._identifier(group) else group.digest.hex()
+            self._derived_key(group) if self._identifier(group) else group.digest.hex()
         )
 
 
@@ -230,5 +238,5 @@ def _meaning(resource: Resource) -> measurements.CodeMeaning:
 
 
 def _check_partial(findings: Findings) -> None:
-    """By the rules for a whole exam, though a partial may hold no more than the test's pattern."""
+    """Check it as a whole exam, though a partial result may hold no more than the test's pattern."""
     msgspec.structs.replace(findings, values=findings.values or {"md": 0.0}).exam()

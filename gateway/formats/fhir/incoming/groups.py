@@ -20,7 +20,7 @@ class Groups:
         self.missing: dict[Resource, Fault] = {}  # for each group, the first member that cannot be had
 
     def about_eyes(self, resource: Resource, level: int = 0) -> bool:
-        """By its own codes, or by those of its members."""
+        """Whether its own codes, or its members', show an eye exam."""
         if resource not in self._about_eyes:
             own = self._about_eyes[resource] = observations.is_about_eyes(resource)
             if resource.kind in observations.RESULTS and not resource.is_echo:
@@ -29,7 +29,7 @@ class Groups:
         return self._about_eyes[resource]
 
     def members(self, group: Resource) -> list[Resource]:
-        """Those that are about eyes."""
+        """The group's members that are about eyes."""
         self.about_eyes(group)
         return self._members.get(group, [])
 
@@ -43,7 +43,7 @@ class Groups:
         return list(family)
 
     def ancestors(self, resource: Resource, outside: bool) -> list[Resource]:
-        """The nearest first. With `outside`, those that came in other messages count too."""
+        """The panels and reports above it, nearest first. `outside` adds those in other messages."""
         ancestors: list[Resource] = []
         level = [resource]
         for _ in range(MAX_LEVELS):

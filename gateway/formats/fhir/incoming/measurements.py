@@ -80,13 +80,13 @@ def add_components(findings: Findings, parts: list[Fields]) -> None:
                 if place or any(code.system == codes.OURS for code in meaning.named.codes):
                     raise Fault("code-invalid", f"{str(meaning.named)!r} is none of Isopter's codes", "code")
                 continue
-            rest = msgspec.json.encode(part)
+            value = _component_value(msgspec.json.encode(part))
             if meaning.layer and place:
                 places, values = points[meaning.layer]
                 places.append(place)
-                values.append(_point_value(rest) if meaning.layer is Layer.SENSITIVITY else _deviation(rest))
+                values.append(_point(value, meaning.layer))
             else:
-                add(findings, meaning, place, _component_value(rest))
+                add(findings, meaning, place, value)
         except Unreadable as error:
             raise Fault.of(error, f"component[{index}]") from None
     for layer, (places, values) in points.items():
@@ -183,9 +183,9 @@ def value_of(element: Observation | ObservationComponent) -> Value:
         return Value(float(element.valueInteger))
     if ratio := element.valueRatio:
         above, below = (part.value if part else None for part in (ratio.numerator, ratio.denominator))
-        return (
-            Value(other=True) if above is None or below is None else Value(ratio=(float(above), float(below)))
-        )
+        if above is None or below is None:
+            return Value(other=True)
+        return Value(ratio=(float(above), float(below)))
     if element.valueCodeableConcept:
         return Value(named=concept(element.valueCodeableConcept))
     if element.valueSampledData:
@@ -228,13 +228,3 @@ def _component_value(text: bytes) -> Value:
     if component.modifierExtension:
         raise Fault("not-supported", "a modifier extension may change the meaning", "modifierExtension")
     return value_of(component)
-
-
-@cached_element
-def _point_value(text: bytes) -> float | None:
-    return _point(_component_value(text), Layer.SENSITIVITY)
-
-
-@cached_element
-def _deviation(text: bytes) -> float | None:
-    return _point(_component_value(text), Layer.TOTAL_DEVIATION)

@@ -1,4 +1,4 @@
-"""What one Observation or DiagnosticReport says by itself, before its report or its members are asked."""
+"""What one Observation or DiagnosticReport says by itself, without its report or its members."""
 
 from contextlib import suppress
 from datetime import date, datetime
@@ -52,7 +52,7 @@ def member_references(resource: Resource) -> list[str]:
 
 
 def is_about_eyes(resource: Resource) -> bool:
-    """Going by its own codes alone."""
+    """Whether its own codes show an eye exam, whatever its members are."""
     if resource.kind not in RESULTS or resource.is_echo:
         return False
     fields = resource.fields()
@@ -89,10 +89,10 @@ def read(resource: Resource, references: References, zone: ZoneInfo | None) -> P
         raise Fault("code-invalid", f"{str(stated.status)[:40]!r} is not a status of a result", "status")
     issued = stated.issued if isinstance(stated.issued, datetime) and 1 < stated.issued.year < 9999 else None
     result = ParsedResult(
-        measurements.meaning_of(fields["code"]),
-        _STATUSES[stated.status],
-        Findings(),
-        issued and plain(issued),
+        meaning=measurements.meaning_of(fields["code"]),
+        status=_STATUSES[stated.status],
+        findings=Findings(),
+        issued=issued and plain(issued),
     )
     try:
         when: date | None = stated.effectiveDateTime or (model.effectiveInstant if model else None)
@@ -153,7 +153,7 @@ def _split_by_eye(resource: Resource, fields: Fields) -> list[Resource]:
             )
     shared = {name: raw for name, raw in fields.items() if name not in ("bodySite", "focus")}
     own = [[part for part, named in zip(parts, sides, strict=True) if named != {eye.fellow}] for eye in Eye]
-    return [resource.saying(shared | {"component": half}) for half in own]
+    return [resource.with_elements(shared | {"component": half}) for half in own]
 
 
 def _read_title(result: ParsedResult) -> None:
@@ -174,7 +174,7 @@ def _may_be_a_field(result: ParsedResult) -> bool:
 
 
 def _device(device: Reference, origin: Resource, references: References) -> str | None:
-    """Its name sets the scale of an OCT's signal, but an exam is not held for the want of it."""
+    """The device's name sets the scale of an OCT's signal. An exam is not held if it cannot be found."""
     if device.reference and not device.display:
         with suppress(Fault):
             found = validated(Device, references.resolve(origin, device.reference, "device").core())

@@ -66,7 +66,7 @@ def _values(text: bytes) -> int:
 
 
 def _brackets(text: bytes) -> Iterator[bytes]:
-    """Those outside strings, a chunk at a time."""
+    """The brackets outside strings, a chunk at a time."""
     quoted, escape = 0, b""
     for start in range(0, len(text), _CHUNK):
         chunk = escape + text[start : start + _CHUNK]
@@ -154,7 +154,7 @@ class Resource:
         self.where = where or self.kind
         self.base = base  # what its relative references are relative to
         self.address: str | None = None  # where others find it
-        self.name: str | None = None  # its address, if every version of it is sure to have the same
+        self.name: str | None = None  # its lasting address: one that every version is sure to share
         self.written: datetime | None = None
         self.condition: str | None = None  # the query of a conditional PUT
         self.container: Resource | None = None
@@ -169,8 +169,8 @@ class Resource:
             self._fields = decode(self.raw, Fields)
         return self._fields
 
-    def saying(self, elements: dict[str, Any]) -> "Resource":
-        """One in the same place, with these elements instead."""
+    def with_elements(self, elements: dict[str, Any]) -> "Resource":
+        """A resource with the same address and container, and these elements."""
         other = copy(self)
         other.raw, other._fields = msgspec.json.encode(elements), None
         return other
@@ -181,7 +181,7 @@ class Resource:
         return msgspec.json.encode({name: raw for name, raw in self.fields().items() if name not in left_out})
 
     def core(self) -> bytes:
-        """What fhir.resources reads in one go."""
+        """Its JSON for fhir.resources to validate, less the elements that are ignored or read separately."""
         if "modifierExtension" in self.fields():
             raise Fault("not-supported", "a modifier extension may change the meaning", "modifierExtension")
         return self.without("text", "meta", "contained", "component")

@@ -157,12 +157,12 @@ def _details(text: bytes) -> _Details:
     if isinstance(born, str):
         born = date(int(born[:4]), int(born[5:7] or 7), 15 if born[5:7] else 1)
     person = Person(
-        (name.family or (None if name.given else name.text)) if name else None,
-        (name and " ".join(filter(None, name.given or ()))) or None,
-        born.date() if isinstance(born, datetime) else born,
-        estimated,
-        synonyms.sex(patient.gender or ""),
-        True if patient.deceasedDateTime else patient.deceasedBoolean,
+        family=(name.family or (None if name.given else name.text)) if name else None,
+        given=(name and " ".join(filter(None, name.given or ()))) or None,
+        birth_date=born.date() if isinstance(born, datetime) else born,
+        birth_date_estimated=estimated,
+        sex=synonyms.sex(patient.gender or ""),
+        deceased=True if patient.deceasedDateTime else patient.deceasedBoolean,
     )
     links = [
         (link.type or "", _pointer(link.other, "link"))
