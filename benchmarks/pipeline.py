@@ -101,7 +101,7 @@ def memory(gateway: Gateway) -> dict[str, int]:
     worker = int(gateway.status()["workers"][0]["name"].rpartition(":")[2])
     processes = {
         "listener": gateway.process.pid,
-        "clerk": gateway.child("gateway.ingest.commit_process").pid,
+        "commit process": gateway.child("gateway.ingest.commit_process").pid,
         "worker": worker,
     }
     return {f"{name} MB": megabytes(pid) for name, pid in processes.items()}

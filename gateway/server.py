@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import socket
-import ssl
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
@@ -13,9 +12,7 @@ import structlog
 import uvicorn
 
 from gateway.delivery import destinations
-from gateway.formats.hl7.reader import Reader
 from gateway.ingest import replay
-from gateway.ingest.commit_process import CommitProcess
 from gateway.ingest.intake import Intake
 from gateway.listeners import mllp
 from gateway.monitoring import metrics
@@ -53,33 +50,23 @@ async def running(settings: Settings, db: Database, wake: Callable[[], None]) ->
         if held := [receipt.message_id for arrival, receipt in stored if arrival.reading.state is State.HELD]:
             log.warning("held", message_ids=held)
 
-    security = settings.section(Security)
-    security.check(settings.host)
+    settings.section(Security).check(settings.host)
     # A wrong setting must stop the start, and not the first request or sweep that reads it.
     settings.section(IssuerSettings), settings.section(Retention), destinations.configured(db, settings)
     tokens.ensure_admin(db, settings)
-    tls, admits = security.context(), security.admits
     async with contextlib.AsyncExitStack() as stack:
-        clerk = await stack.enter_async_context(CommitProcess(db))
-        intake = await stack.enter_async_context(Intake(db, committed, clerk))
+        intake = await stack.enter_async_context(Intake(db, committed))
         with _binding("MLLP", settings.mllp_port):
-            mllp_port = await stack.enter_async_context(
-                mllp.listen(settings, intake, Reader(settings), tls, admits)
-            )
+            mllp_port = await stack.enter_async_context(mllp.listen(settings, intake))
         dicom_port = None
         if settings.dicom_port is not None:
             # pydicom takes a quarter of a second to load, and most gateways never need it.
-            from gateway.formats.dicom.reader import Reader as DicomReader
-            from gateway.listeners import cstore as dicom
+            from gateway.listeners import cstore
 
             with _binding("DICOM", settings.dicom_port):
-                dicom_port = await stack.enter_async_context(
-                    dicom.listen(settings, intake, DicomReader(settings), tls, admits)
-                )
+                dicom_port = await stack.enter_async_context(cstore.listen(settings, intake))
         with _binding("HTTP", settings.http_port):
-            http_port = await stack.enter_async_context(
-                _http(Gateway(settings, db, intake, wake), security.context(http=True))
-            )
+            http_port = await stack.enter_async_context(_http(Gateway(settings, db, intake, wake)))
         replay.note_settings(db, settings)
         gc.freeze()
         gc.set_threshold(20_000)
@@ -106,7 +93,7 @@ class _Uvicorn(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def _http(gateway: Gateway, tls: ssl.SSLContext | None) -> AsyncIterator[int]:
+async def _http(gateway: Gateway) -> AsyncIterator[int]:
     settings = gateway.settings
     config = uvicorn.Config(
         create_app(gateway),
@@ -120,7 +107,7 @@ async def _http(gateway: Gateway, tls: ssl.SSLContext | None) -> AsyncIterator[i
         timeout_graceful_shutdown=10,
     )
     config.load()
-    config.ssl = tls
+    config.ssl = settings.section(Security).context(http=True)
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     with socket.create_server((settings.host, settings.http_port), family=family) as listening:
         # Inherited by each connection: a peer that vanished must not hold its place for ever.

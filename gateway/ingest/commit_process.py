@@ -44,34 +44,34 @@ class CommitProcess(Supervisor):
     def __init__(self, db: Database) -> None:
         # Its tracebacks may quote a patient's data. Its own session keeps Ctrl-C from reaching it.
         super().__init__(__name__, db.secret_url, stdout=PIPE, stderr=DEVNULL, start_new_session=True)
-        self._stdin: asyncio.StreamWriter | None = None
-        self._unanswered: deque[Done] = deque()
+        self.stdin: asyncio.StreamWriter | None = None  # while a child is ready for groups
+        self.unanswered: deque[Done] = deque()
 
     def take(self, arrivals: Sequence[Arrival], done: Done) -> bool:
         """Whether it took the group. `done` gets the receipts, or None if the commit may have failed."""
-        if self._stdin is None or sum([len(arrival.body) for arrival in arrivals]) > _MOST_BYTES:
+        if self.stdin is None or sum([len(arrival.body) for arrival in arrivals]) > _MOST_BYTES:
             return False
         try:
             group = _encode([rows_of(arrival) for arrival in arrivals])
-            self._stdin.write(len(group).to_bytes(4) + group)  # as `Connection.recv_bytes` expects
+            self.stdin.write(len(group).to_bytes(4) + group)  # as `Connection.recv_bytes` expects
         except Exception:  # the gateway's own commit reports it, and finds the message at fault
             return False
-        self._unanswered.append(done)
+        self.unanswered.append(done)
         return True
 
     async def attend(self, child: Process) -> None:
         assert child.stdout
         try:
             if await child.stdout.readline():
-                self._stdin = child.stdin
+                self.stdin = child.stdin
                 log.info("clerk_started")
             while (line := await child.stdout.readline()).endswith(b"\n"):
                 receipts = _decode_receipts(line)
-                self._unanswered.popleft()(receipts)
+                self.unanswered.popleft()(receipts)
         finally:
-            self._stdin = None
-            while self._unanswered:  # newest first, so that each can go back to the head of the queue
-                self._unanswered.pop()(None)
+            self.stdin = None
+            while self.unanswered:  # newest first, so that each can go back to the head of the queue
+                self.unanswered.pop()(None)
 
 
 def main() -> None:

@@ -1,99 +1,68 @@
-"""The one way in: arrivals from every listener are committed in groups, and answered only afterwards."""
+"""The one way in: the messages of every listener are committed in groups, and answered only afterwards.
+
+- `submit` resolves only once the message, its facts and "this patient changed" are on disk.
+- Groups go to the commit process without waiting for one another.
+- A group that the commit process cannot take, or dies with, is committed on a thread. Later groups wait
+  for that thread.
+- Leaving the `async with` block waits for every message that was submitted.
+"""
 
 import asyncio
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Self
-
-import structlog
 
 from gateway.ingest.commit_process import CommitProcess
 from gateway.record.messages import Arrival, Receipt
 from gateway.store import record
 from gateway.store.database import Database, StoreUnavailable
+from gateway.store.group_commit import Group, GroupCommit
 
-log = structlog.get_logger()
-
-_LARGEST_GROUP = 500
-_WORTH_STARTING = 8  # these can be stored while the rest of what has arrived is read
+_WORTH_STARTING = 8  # this many can be stored while the rest of what has arrived is read
 _REPORT_SECONDS = 0.02
-_Group = list[tuple[Arrival, asyncio.Future[Receipt]]]
-OnCommit = Callable[[list[tuple[Arrival, Receipt]]], None]
 
 
-class Intake:
-    """A group is whatever arrived during the last commit, so a lone message never waits for company.
+class Intake(GroupCommit[Arrival, Receipt]):
+    """`on_commit` is told of a lone commit at once, and of a stream of commits fifty times a second."""
 
-    `on_commit` hears of a lone commit at once, and of a stream of them fifty times a second.
-    """
-
-    def __init__(
-        self, db: Database, on_commit: OnCommit = lambda stored: None, clerk: CommitProcess | None = None
-    ) -> None:
-        self._db, self._on_commit, self._clerk = db, on_commit, clerk
-        self._waiting: _Group = []
-        self._with_clerk = 0  # groups
-        self._in_thread = False
+    def __init__(self, db: Database, on_commit: Callable[[list[tuple[Arrival, Receipt]]], None]) -> None:
+        super().__init__(db, record.commit)
+        self.process, self._on_commit = CommitProcess(db), on_commit
         self._unreported: list[tuple[Arrival, Receipt]] = []
         self._reporting: asyncio.Handle | None = None
-        self._thread = ThreadPoolExecutor(1, "intake")
 
     async def __aenter__(self) -> Self:
+        await self.process.__aenter__()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        while self._waiting or self._with_clerk or self._in_thread or self._unreported:
+        while self._waiting or self.process.unanswered or self._in_thread or self._unreported:
             await asyncio.sleep(0.001)
         self._thread.shutdown()
+        await self.process.__aexit__()
 
-    def submit(self, arrival: Arrival) -> asyncio.Future[Receipt]:
-        """Resolves once the arrival is on disk, or fails with StoreUnavailable."""
-        loop = asyncio.get_running_loop()
-        stored = loop.create_future()
-        self._waiting.append((arrival, stored))
-        if len(self._waiting) == 1:
-            loop.call_soon(self._start)
-        elif len(self._waiting) == _WORTH_STARTING:
+    def submit(self, item: Arrival) -> asyncio.Future[Receipt]:
+        stored = super().submit(item)
+        if len(self._waiting) == _WORTH_STARTING:
             self._start()
         return stored
 
-    def _start(self) -> None:
-        while self._waiting and not self._in_thread:
-            group, self._waiting = self._waiting[:_LARGEST_GROUP], self._waiting[_LARGEST_GROUP:]
-            arrivals = [arrival for arrival, _ in group]
-            if self._clerk and self._clerk.take(arrivals, partial(self._from_clerk, group)):
-                self._with_clerk += 1
-            else:
-                self._in_thread = True
-                committing = asyncio.get_running_loop().run_in_executor(self._thread, self._commit, arrivals)
-                committing.add_done_callback(partial(self._from_thread, group))
+    def _dispatch(self, group: Group[Arrival, Receipt]) -> None:
+        if not self.process.take([arrival for arrival, _ in group], partial(self._process_finished, group)):
+            super()._dispatch(group)
 
-    def _from_clerk(self, group: _Group, receipts: list[Receipt] | None) -> None:
-        self._with_clerk -= 1
+    def _process_finished(self, group: Group[Arrival, Receipt], receipts: list[Receipt] | None) -> None:
         if receipts:
-            self._answer(group, receipts)
+            self._resolve(group, receipts)
         else:
             self._waiting[:0] = group
             asyncio.get_running_loop().call_soon(self._start)
 
-    def _from_thread(
-        self, group: _Group, committed: asyncio.Future[list[Receipt | StoreUnavailable]]
-    ) -> None:
-        self._in_thread = False
-        self._answer(group, committed.result())
-        self._start()
-
-    def _answer(self, group: _Group, outcomes: Sequence[Receipt | StoreUnavailable]) -> None:
-        for (arrival, future), outcome in zip(group, outcomes, strict=True):
-            if isinstance(outcome, Receipt):
-                self._unreported.append((arrival, outcome))
-            if future.cancelled():
-                continue
-            if isinstance(outcome, Receipt):
-                future.set_result(outcome)
-            else:
-                future.set_exception(outcome)
+    def _resolve(self, group: Group[Arrival, Receipt], results: Sequence[Receipt | StoreUnavailable]) -> None:
+        super()._resolve(group, results)
+        for (arrival, _), result in zip(group, results, strict=True):
+            if isinstance(result, Receipt):
+                self._unreported.append((arrival, result))
         self._reporting = self._reporting or asyncio.get_running_loop().call_soon(self._report)
 
     def _report(self) -> None:
@@ -101,31 +70,3 @@ class Intake:
         if stored:
             self._reporting = asyncio.get_running_loop().call_later(_REPORT_SECONDS, self._report)
             self._on_commit(stored)
-
-    def _commit(self, arrivals: list[Arrival], retry: bool = True) -> list[Receipt | StoreUnavailable]:
-        try:
-            return list(record.commit(self._db, arrivals))
-        except StoreUnavailable as outage:
-            # After a restart of the database, the first attempt finds only a dead connection.
-            if retry:
-                return self._commit(arrivals, retry=False)
-            if len(arrivals) > 1 and self._answers():
-                return self._singly(arrivals)
-            log.error("store_unavailable", messages=len(arrivals), cause=str(outage))
-            return [outage] * len(arrivals)
-        except Exception:
-            if len(arrivals) > 1:
-                return self._singly(arrivals)
-            log.exception("store_failed")
-            return [StoreUnavailable("The message could not be stored.")]
-
-    def _singly(self, arrivals: list[Arrival]) -> list[Receipt | StoreUnavailable]:
-        """One message that cannot be stored must not take its group with it."""
-        return [outcome for arrival in arrivals for outcome in self._commit([arrival], retry=False)]
-
-    def _answers(self) -> bool:
-        try:
-            self._db.ping()
-        except StoreUnavailable:
-            return False
-        return True

@@ -17,10 +17,11 @@ from pynetdicom import AE, evt
 from pynetdicom.events import Event
 from pynetdicom.transport import ThreadedAssociationServer
 
-from gateway.formats.dicom.reader import Reader, silence_libraries
+from gateway.formats.dicom.reader import Reader
 from gateway.formats.dicom.settings import LARGEST_OBJECT, OPV, DicomSettings
 from gateway.ingest.intake import Intake
 from gateway.record.messages import Arrival, Format, Receipt
+from gateway.runtime.security import Security
 from gateway.settings import Settings
 from gateway.store.database import StoreUnavailable
 
@@ -32,19 +33,13 @@ _SYNTAXES = [ExplicitVRLittleEndian, ImplicitVRLittleEndian, ExplicitVRBigEndian
 # PS3.4 B.2.3. A warning tells the sender that the object is stored, and need not be sent again.
 _SUCCESS, _STORED_BUT_UNREAD, _OUT_OF_RESOURCES = 0x0000, 0xB007, 0xA700
 _LONGEST_COMMENT = 64
-_GREETING_SECONDS = 10
+_HANDSHAKE_SECONDS = 10
 
 
 @asynccontextmanager
-async def listen(
-    settings: Settings,
-    intake: Intake,
-    reader: Reader,
-    ssl: ssl.SSLContext | None,
-    admits: Callable[[str], bool],
-) -> AsyncIterator[int]:
+async def listen(settings: Settings, intake: Intake) -> AsyncIterator[int]:
     """Take OPV objects until the block ends. Yields the port."""
-    loop = asyncio.get_running_loop()
+    loop, reader = asyncio.get_running_loop(), Reader(settings)
 
     async def submit(arrival: Arrival) -> Receipt:
         return await intake.submit(arrival)
@@ -60,8 +55,7 @@ async def listen(
         problems = arrival.reading.problems
         return _status(_STORED_BUT_UNREAD, f"Held: {problems[0]}") if problems else _status(_SUCCESS)
 
-    silence_libraries()
-    server = _Server(settings, settings.section(DicomSettings), store, ssl, admits)
+    server = _Server(settings, store)
     threading.Thread(target=server.serve_forever, args=[0.1], name="dicom", daemon=True).start()
     try:
         yield server.server_address[1]
@@ -82,14 +76,8 @@ class _Server(ThreadedAssociationServer):
     daemon_threads = True
     request_queue_size = 64
 
-    def __init__(
-        self,
-        settings: Settings,
-        dicom: DicomSettings,
-        store: Callable[[Event], Dataset],
-        tls: ssl.SSLContext | None,
-        admits: Callable[[str], bool],
-    ) -> None:
+    def __init__(self, settings: Settings, store: Callable[[Event], Dataset]) -> None:
+        dicom, security = settings.section(DicomSettings), settings.section(Security)
         ae = AE(AE_TITLE)
         # Other classes are refused, not dropped: a sender must never think that Isopter archived its PDF.
         for sop_class in _VERIFICATION, OPV:
@@ -97,10 +85,10 @@ class _Server(ThreadedAssociationServer):
         ae.require_calling_aet = list(dicom.dicom_callers)
         ae.maximum_associations = dicom.dicom_max_associations
         ae.network_timeout = dicom.dicom_idle_seconds
-        ae.acse_timeout = self._greeting = min(_GREETING_SECONDS, dicom.dicom_idle_seconds)
-        self._tls, self._admits = tls, admits
+        ae.acse_timeout = self._handshake_seconds = min(_HANDSHAKE_SECONDS, dicom.dicom_idle_seconds)
+        self._tls, self._admits = security.context(), security.admits
         self._largest = min(settings.max_message_bytes, LARGEST_OBJECT)
-        self._greeted: set[socket.socket] = set()
+        self._handshaking: set[socket.socket] = set()
         handlers: list[Any] = [
             (evt.EVT_C_STORE, store),
             (evt.EVT_CONN_OPEN, self._limit),
@@ -111,23 +99,23 @@ class _Server(ThreadedAssociationServer):
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         # The few over the limit get a proper rejection from pynetdicom. A flood does not get that far.
-        crowded = len(self._greeted) + len(self.active_associations) >= 2 * self.ae.maximum_associations
+        crowded = len(self._handshaking) + len(self.active_associations) >= 2 * self.ae.maximum_associations
         if crowded or not self._admits(client_address[0]):
             _refused("too many connections" if crowded else "address", client_address[0])
             return False
-        self._greeted.add(request)
+        self._handshaking.add(request)
         return True
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         """On the connection's own thread: pynetdicom would let one slow handshake hold up every other."""
         try:
             request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            request.settimeout(self._greeting)
+            request.settimeout(self._handshake_seconds)
             connection = self._tls.wrap_socket(request, server_side=True) if self._tls else request
             connection.settimeout(self.ae.network_timeout)
             super().finish_request(connection, client_address)
         finally:
-            self._greeted.discard(request)
+            self._handshaking.discard(request)
 
     def service_actions(self) -> None:
         """pynetdicom would run a full collection every 60 polls, which stalls every listener's ACKs."""
@@ -156,22 +144,22 @@ class _Server(ThreadedAssociationServer):
         event.assoc.bind(evt.EVT_DIMSE_SENT, replied)
 
     def stop(self) -> None:
-        """Whatever has no reply yet is the sender's to send again, which is harmless."""
+        """Close every connection. A sender resends an object that had no reply, which is harmless."""
         socketserver.TCPServer.shutdown(self)
         self.server_close()
-        # In this order, since a connection leaves the first as it joins the second.
-        connections: list[socket.socket | None] = list(self._greeted)
+        # Handshakes are listed before associations, since a connection passes from the one to the other.
+        connections: list[socket.socket | None] = list(self._handshaking)
         associations = self.active_associations
         established = [association for association in associations if association.is_established]
-        # Each is read once: an association that is ending drops its socket at any moment.
+        # Each socket is looked up once: an association that is ending drops its socket at any moment.
         connections += [wrapper.socket for one in associations if (wrapper := one.dul.socket)]
         for connection in filter(None, connections):
-            # Beneath any TLS, which is not safe to close from another thread.
+            # The TCP socket is shut down directly, since TLS is not safe to close from another thread.
             with suppress(OSError):
                 socket.socket.shutdown(connection, socket.SHUT_RDWR)
         # An object that is being read must reach the intake before that closes.
         for association in established:
-            association.join(_GREETING_SECONDS)
+            association.join(_HANDSHAKE_SECONDS)
 
 
 def _refused(cause: str, peer: str) -> None:

@@ -1,12 +1,18 @@
-"""The MLLP listener. A message is answered only once it is committed, and in the order in which it came."""
+"""The MLLP listener.
+
+- A message is answered only once it is committed. If it cannot be, the sender gets AR or CE, or is hung up
+  on where it asked for no ACK.
+- A connection's ACKs go out in the order in which its messages came.
+- Memory is bounded. A connection with too much in flight is not read, and large frames wait in files.
+- When a connection ends, every whole frame that has come is still stored and answered.
+"""
 
 import asyncio
 import re
 import socket
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from ssl import SSLContext
 from typing import NamedTuple, cast
 
 import structlog
@@ -17,6 +23,7 @@ from gateway.formats.hl7.framing import Frame, Framer
 from gateway.formats.hl7.reader import Parsed, Reader
 from gateway.ingest.intake import Intake
 from gateway.record.messages import Arrival, Format, Problem, Receipt
+from gateway.runtime.security import Security
 from gateway.settings import Settings
 
 log = structlog.get_logger()
@@ -38,10 +45,9 @@ class _Answer(NamedTuple):
 
 
 class _Listener:
-    def __init__(
-        self, settings: Settings, intake: Intake, reader: Reader, admits: Callable[[str], bool]
-    ) -> None:
-        self.settings, self.intake, self.reader, self.admits = settings, intake, reader, admits
+    def __init__(self, settings: Settings, intake: Intake) -> None:
+        self.settings, self.intake, self.reader = settings, intake, Reader(settings)
+        self.security = settings.section(Security)
         self.connections: set[_Connection] = set()
         self.large = asyncio.Semaphore(_LARGE_AT_ONCE)
         self.stopping = False
@@ -53,7 +59,7 @@ class _Listener:
         while True:
             await asyncio.sleep(tick)
             for connection in list(self.connections):
-                connection.wait(tick, idle, stall)
+                connection.check_silence(tick, idle, stall)
 
 
 class _Connection(asyncio.Protocol):
@@ -73,7 +79,7 @@ class _Connection(asyncio.Protocol):
         self._peer = str((transport.get_extra_info("peername") or ("",))[0])
         listener = self._listener
         crowded = len(listener.connections) >= listener.settings.max_connections
-        if crowded or listener.stopping or not listener.admits(self._peer):
+        if crowded or listener.stopping or not listener.security.admits(self._peer):
             log.warning(
                 "mllp_refused", peer=self._peer, cause="too many connections" if crowded else "not allowed"
             )
@@ -94,7 +100,7 @@ class _Connection(asyncio.Protocol):
         self._advance()
 
     def eof_received(self) -> bool:
-        # A sender may close its half and still wait for answers. TLS has no such state.
+        # A sender may close its half and still wait for answers. TLS has no half-closed state.
         self.end()
         return self._transport.get_extra_info("sslcontext") is None
 
@@ -110,7 +116,7 @@ class _Connection(asyncio.Protocol):
         self._unread_answers, self._silent = False, 0
         self._advance()
 
-    def wait(self, seconds: float, idle: float, stall: float) -> None:
+    def check_silence(self, seconds: float, idle: float, stall: float) -> None:
         if self._answers or self._large:
             return
         self._silent += seconds
@@ -145,7 +151,7 @@ class _Connection(asyncio.Protocol):
                 elif body := frame.body():
                     self._submit(frame, body, self._listener.reader.parse(body))
         except OSError:
-            self._give_up()
+            self._spool_failed()
             return
         if self._ended and not blocked and not self._answers:
             self._transport.close()
@@ -160,7 +166,7 @@ class _Connection(asyncio.Protocol):
         full = len(self._answers) >= _MOST_IN_FLIGHT or self._bytes >= _MOST_BYTES_IN_FLIGHT
         return full or self._unread_answers or self._large is not None
 
-    def _give_up(self) -> None:
+    def _spool_failed(self) -> None:
         log.exception("mllp_spool_failed")
         self._framer = Framer(0)
         self.end()
@@ -174,7 +180,7 @@ class _Connection(asyncio.Protocol):
             async with self._listener.large:
                 await asyncio.wait([self._submit(frame, *await asyncio.to_thread(read))])
         except OSError:
-            self._give_up()
+            self._spool_failed()
         self._large = None
         self._advance()
 
@@ -184,9 +190,13 @@ class _Connection(asyncio.Protocol):
             parsed.rejection = Problem("", f"the message is over {limit:,} bytes", Error.VALUE_TOO_LONG)
             parsed.reading.problems = [parsed.rejection]
         replies = acks.answers(parsed) if frame.awaited else []
-        arrival = Arrival(Format.HL7, body, parsed.reading, self._peer, b"".join(replies) or None)
+        arrival = Arrival(
+            Format.HL7, body, parsed.reading, origin=self._peer, reply=b"".join(replies) or None
+        )
         stored = self._listener.intake.submit(arrival)
-        self._answers.append(_Answer(parsed, acks.framed(replies), stored, frame.size))
+        self._answers.append(
+            _Answer(parsed=parsed, reply=acks.framed(replies), stored=stored, size=frame.size)
+        )
         self._bytes += frame.size
         stored.add_done_callback(self._answer)
         return stored
@@ -213,18 +223,17 @@ class _Connection(asyncio.Protocol):
 
 
 def _alert(parsed: Parsed, receipt: Receipt) -> None:
-    """The alert for a sender that is told AA, and so will never know."""
+    """Log an error for a held message that was answered AA, since its sender will never know."""
     if parsed.mapping.acknowledge.held == "accept" and not parsed.rejection:
         problem = parsed.reading.problems[0]
         log.error("held_but_accepted", message_id=receipt.message_id, where=problem.where, code=problem.code)
 
 
 @asynccontextmanager
-async def listen(
-    settings: Settings, intake: Intake, reader: Reader, ssl: SSLContext | None, admits: Callable[[str], bool]
-) -> AsyncIterator[int]:
+async def listen(settings: Settings, intake: Intake) -> AsyncIterator[int]:
     """Yields the port. On the way out it stops reading, answers all that is in flight, and closes."""
-    listener = _Listener(settings, intake, reader, admits)
+    listener = _Listener(settings, intake)
+    ssl = listener.security.context()
     server = await asyncio.get_running_loop().create_server(
         lambda: _Connection(listener),
         settings.host,

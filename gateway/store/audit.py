@@ -3,25 +3,21 @@
 import getpass
 import os
 import re
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
-from functools import partial
-from operator import call
 
 import sqlalchemy as sa
 from msgspec import Struct
 
 from gateway.record.identity import PatientId
 from gateway.store import bulk, messages
-from gateway.store.database import Database, StoreUnavailable
+from gateway.store.database import Database
 from gateway.store.schema import audit, patients
 
 _PAGE = 2000
 PATIENT_ID = re.compile("p[0-9a-f]{20}")
 _INSERT = audit.insert()
-Schedule = Callable[[Callable[[], object]], object]
+Row = dict[str, object]
 
 
 class Entry(Struct, frozen=True):
@@ -47,14 +43,14 @@ class Filter(Struct, frozen=True, kw_only=True):
 
 
 def record(db: Database, actor: str, action: str, patient_ids: Iterable[str] = (), detail: str = "") -> None:
-    _write(db, [_row(actor, action, patient_ids, detail)])
+    commit(db, [row(actor, action, patient_ids, detail)])
 
 
 def write(
     connection: sa.Connection, actor: str, action: str, patient_ids: Iterable[str], detail: str
 ) -> None:
     """As `record`, within the caller's transaction."""
-    connection.execute(_INSERT, _row(actor, action, patient_ids, detail))
+    connection.execute(_INSERT, row(actor, action, patient_ids, detail))
 
 
 def command(db: Database, action: str, patient_ids: Iterable[str] = (), detail: str = "") -> None:
@@ -67,47 +63,6 @@ def shell_user() -> str:
         return f"shell:{getpass.getuser()}"
     except (KeyError, OSError):  # a container may run under a number that has no name
         return f"shell:{os.getuid()}"
-
-
-class Writer:
-    """Commits entries in groups, so that requests made at the same time share one write to disk."""
-
-    def __init__(self, db: Database) -> None:
-        self._db = db
-        self._lock = threading.Lock()
-        self._waiting: list[dict[str, object]] = []
-        self._next: Future[None] | None = None
-        self._thread = ThreadPoolExecutor(1, "audit")
-
-    def submit(
-        self, actor: str, action: str, patient_ids: Iterable[str], detail: str, schedule: Schedule = call
-    ) -> Future[None]:
-        """Resolves once the entry is on disk. The whole group shares the future: never cancel it.
-
-        If this entry opens a group, `schedule` is given the function that starts its commit.
-        """
-        row = _row(actor, action, patient_ids, detail)
-        with self._lock:
-            self._waiting.append(row)
-            if self._next is None:
-                group: Future[None] = Future()
-                schedule(partial(self._thread.submit, self._commit, group))
-                self._next = group
-            return self._next
-
-    def _commit(self, group: Future[None]) -> None:
-        with self._lock:
-            rows, self._waiting, self._next = self._waiting, [], None
-        try:
-            try:
-                _write(self._db, rows)
-            except StoreUnavailable:
-                # After a restart of the database, the first attempt finds only a dead connection.
-                _write(self._db, rows)
-        except Exception as error:
-            group.set_exception(error)
-        else:
-            group.set_result(None)
 
 
 def patient_ids(db: Database, number_or_id: str) -> tuple[str, ...]:
@@ -138,8 +93,8 @@ def search(db: Database, wanted: Filter, limit: int = 100, before: int | None = 
         query = query.where(audit.c.at < wanted.until)
     with db.read() as connection:
         return [
-            Entry(number, at, actor, action, named.split(), detail)
-            for number, at, actor, action, named, detail in connection.execute(query)
+            Entry(**found._asdict() | {"patients": found.patients.split()})
+            for found in connection.execute(query)
         ]
 
 
@@ -158,7 +113,7 @@ def table(entries: Iterable[Entry]) -> Iterator[tuple[object, ...]]:
         yield e.id, e.at.isoformat(), e.actor, e.action, " ".join(e.patients), e.detail
 
 
-def _row(actor: str, action: str, patient_ids: Iterable[str], detail: str) -> dict[str, object]:
+def row(actor: str, action: str, patient_ids: Iterable[str], detail: str) -> Row:
     texts = {
         "actor": actor,
         "action": action,
@@ -170,6 +125,8 @@ def _row(actor: str, action: str, patient_ids: Iterable[str], detail: str) -> di
     return {"at": datetime.now(UTC), **safe}
 
 
-def _write(db: Database, rows: list[dict[str, object]]) -> None:
+def commit(db: Database, rows: list[Row]) -> list[None]:
+    """In the form that a GroupCommit calls."""
     with db.write() as connection:
         bulk.insert(connection, _INSERT, rows)
+    return [None] * len(rows)

@@ -79,9 +79,13 @@ class Database:
         """With its password, for another process to connect by."""
         return self.engine.url.render_as_string(hide_password=False)
 
-    def ping(self) -> None:
-        with self.read() as connection:
-            connection.execute(sa.select(1))
+    def is_up(self) -> bool:
+        try:
+            with self.read() as connection:
+                connection.execute(sa.select(1))
+        except StoreUnavailable:
+            return False
+        return True
 
     def close(self) -> None:
         if self.is_sqlite:

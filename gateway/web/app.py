@@ -34,9 +34,7 @@ async def alive() -> dict[str, str]:
 @router.get("/readyz")
 def ready(gateway: Context, response: Response) -> dict[str, str]:
     """HTTP opens last and closes first, so an answer means that the other ports are open."""
-    try:
-        gateway.db.ping()
-    except StoreUnavailable:
+    if not gateway.db.is_up():
         response.status_code = 503
         return {"status": "the database is unavailable"}
     return {"status": "ready"}

@@ -1,26 +1,21 @@
-import asyncio
 import contextlib
 import socket
-import ssl
 import struct
 import subprocess
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from pydicom import uid
 from pynetdicom import AE
 from pynetdicom.sop_class import Verification
 
-from gateway.formats.dicom.reader import Reader
-from gateway.ingest.intake import Intake
 from gateway.listeners.cstore import listen
 from gateway.record.identity import PatientId
 from gateway.record.messages import State
 from gateway.settings import Settings
-from gateway.store import charts, messages, record
-from gateway.store.database import Database, StoreUnavailable
+from gateway.store import charts, messages
+from gateway.store.database import Database
 from tests.support.gateway import Gateway
+from tests.support.intake import outage, serving
 from tests.support.opv import encoded, opv
 from tests.support.programs import eventually, free_port, program
 from workers.assess import Assessor
@@ -35,21 +30,9 @@ def db(tmp_path):
 
 
 @contextlib.contextmanager
-def listening(db, tls=None, admits=lambda address: True, **chosen):
-    settings, ports, done = Settings(dicom_port=0, **chosen), [], threading.Event()
-
-    async def serve():
-        async with Intake(db) as intake, listen(settings, intake, Reader(settings), tls, admits) as port:
-            ports.append(port)
-            await asyncio.to_thread(done.wait)
-
-    with ThreadPoolExecutor() as pool:
-        served = pool.submit(asyncio.run, serve())
-        try:
-            yield eventually(lambda: ports)[0]
-        finally:
-            done.set()
-            served.result()
+def listening(db, **settings):
+    with serving(listen, Settings(dicom_port=0, **settings), db) as (port, _):
+        yield port
 
 
 def dcmtk(name, port, *arguments):
@@ -116,13 +99,9 @@ def test_an_unreadable_object_is_held_and_its_sender_is_told_why(db, send, exam)
     assert charts.load(db, [PATIENT])[PATIENT].incomplete
 
 
-def test_an_outage_is_a_failure_that_the_sender_retries(db, send, exam, monkeypatch):
-    def unavailable(*_, **named):
-        raise StoreUnavailable("the disk is full")
-
+def test_an_outage_is_a_failure_that_the_sender_retries(db, send, exam):
     with listening(db) as port:
-        with monkeypatch.context() as outage:
-            outage.setattr(record, "commit", unavailable)
+        with outage(db):
             assert "0xa700" in send(port, opv(exam))[1]
         assert send(port, opv(exam))[0] == 0
     assert len(stored(db)) == 1
@@ -139,7 +118,7 @@ def test_only_listed_titles_and_addresses_may_send(db, send, exam):
     with listening(db, dicom_callers=callers) as port:
         assert "Calling AE Title Not Recognized" in send(port, opv(exam))[1]
         assert dcmtk("echoscu", port, "--aetitle", "HFA 1")[0] == 0
-    with listening(db, admits=lambda address: address != "127.0.0.1", dicom_callers=callers) as port:
+    with listening(db, allowed_senders="192.0.2.1", dicom_callers=callers) as port:
         assert send(port, opv(exam), options=["--aetitle", "HFA2"])[0] != 0
     assert stored(db) == []
 
@@ -185,11 +164,8 @@ def test_tls_works_while_another_peer_stalls_its_handshake(db, send, exam, tmp_p
     key, cert = tmp_path / "key.pem", tmp_path / "cert.pem"
     request = "req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=localhost"
     subprocess.run([program("openssl"), *request.split(), "-keyout", key, "-out", cert], capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(cert, key)
-    tls.load_verify_locations(cert)
-    tls.verify_mode = ssl.CERT_REQUIRED
-    with listening(db, tls) as port, socket.create_connection(("127.0.0.1", port)):
+    tls = {"tls_cert": cert, "tls_key": key, "tls_client_ca": cert}
+    with listening(db, **tls) as port, socket.create_connection(("127.0.0.1", port)):
         trusting = ["--add-cert-file", cert, "--acse-timeout", 5]
         assert send(port, opv(exam), options=["--anonymous-tls", *trusting])[0] != 0
         assert send(port, opv(exam), options=["--enable-tls", key, cert, *trusting])[0] == 0

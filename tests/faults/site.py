@@ -59,7 +59,7 @@ class Site:
         faults = [
             self.kill_gateway,
             self.kill_worker,
-            self.kill_clerk,
+            self.kill_commit_process,
             self.terminate_gateway,
             self.fill_disk,
             self.stall_client,
@@ -82,7 +82,7 @@ class Site:
         else:
             self.gateways[0].child("workers.embedded").kill()
 
-    def kill_clerk(self):
+    def kill_commit_process(self):
         self.random.choice(self.gateways).child("gateway.ingest.commit_process").kill()
 
     def terminate_gateway(self):

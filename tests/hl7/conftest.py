@@ -1,19 +1,14 @@
-import asyncio
 import contextlib
 import socket
-import threading
-from concurrent.futures import Future
 
 import pytest
 import sqlalchemy as sa
-import uvloop
 
-from gateway.formats.hl7.reader import Reader
-from gateway.ingest.intake import Intake
 from gateway.listeners.mllp import listen
 from gateway.settings import Settings
 from gateway.store.database import Database
 from gateway.store.schema import messages
+from tests.support.intake import serving
 
 
 @pytest.fixture
@@ -54,21 +49,10 @@ class Peer:
 class Listening:
     """The listener and a SQLite store, on a thread of this process."""
 
-    def __init__(self, settings, ssl, admits):
+    def __init__(self, settings):
         self.db = Database.open(settings)
-        self._peers = []
-        started = Future()
-
-        async def serve():
-            self._stop, self._loop = asyncio.Event(), asyncio.get_running_loop()
-            reader = Reader(settings)
-            async with Intake(self.db) as intake, listen(settings, intake, reader, ssl, admits) as port:
-                started.set_result(port)
-                await self._stop.wait()
-
-        self._thread = threading.Thread(target=lambda: uvloop.run(serve()))
-        self._thread.start()
-        self.port = started.result(30)
+        self._peers, self._running = [], contextlib.ExitStack()
+        self.port, self.intake = self._running.enter_context(serving(listen, settings, self.db))
 
     def connect(self):
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
@@ -80,13 +64,8 @@ class Listening:
         with self.db.read() as connection:
             return connection.execute(sa.select(messages).order_by(messages.c.id)).all()
 
-    def signal(self):
-        with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._stop.set)
-
     def stop(self):
-        self.signal()
-        self._thread.join()
+        self._running.close()
 
     def close(self):
         for connection in self._peers:
@@ -99,9 +78,8 @@ class Listening:
 def start(tmp_path):
     with contextlib.ExitStack() as stack:
 
-        def started(ssl=None, admits=lambda address: True, stall=60, **settings):
-            chosen = Settings(data_dir=tmp_path / "data", mllp_port=0, hl7_stall_seconds=stall, **settings)
-            running = Listening(chosen, ssl, admits)
+        def started(**settings):
+            running = Listening(Settings(data_dir=tmp_path / "data", mllp_port=0, **settings))
             stack.callback(running.close)
             return running
 

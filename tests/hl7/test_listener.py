@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import socket
-import ssl
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import hl7.client
 import hl7.mllp
@@ -16,10 +17,9 @@ from structlog.testing import capture_logs
 
 from gateway.delivery import mllp_client
 from gateway.formats.hl7.framing import frame
-from gateway.store import record
-from gateway.store.database import StoreUnavailable
 from tests.hl7.messages import eye, md, msh, obx, oru, pid, points
-from tests.support.programs import eventually, program
+from tests.support.intake import outage
+from tests.support.programs import eventually, listening, program
 
 
 def numbered(number, **header):
@@ -36,23 +36,20 @@ def msa(ack):
 
 
 @pytest.fixture
-def commits(monkeypatch):
-    """Commits wait while this is cleared, as on a slow disk."""
-    free, commit = threading.Event(), record.commit
-    free.set()
-    monkeypatch.setattr(record, "commit", lambda *given, **named: free.wait(60) and commit(*given, **named))
-    yield free
-    free.set()
+def commits(listener):
+    """Commits wait between `hold` and `release`, as on a slow disk: the test has the write lock."""
+    with contextlib.ExitStack() as lock:
+        yield SimpleNamespace(hold=lambda: lock.enter_context(listener.db.write()), release=lock.close)
 
 
 def test_an_ack_means_that_the_message_is_stored(listener, commits):
-    commits.clear()
+    commits.hold()
     peer = listener.connect()
     peer.write(frame(numbered(1)))
     peer.socket.settimeout(0.3)
     with pytest.raises(TimeoutError):
         peer.ack()
-    commits.set()
+    commits.release()
     peer.socket.settimeout(60)
     ack = peer.ack()
     assert msa(ack) == "AA|M1"
@@ -90,9 +87,9 @@ def test_the_end_bytes_may_come_late_and_apart(listener):
 
 
 def test_nuls_between_frames_and_idleness_lose_nothing(start):
-    peer = start(stall=0.1).connect()
+    peer = start(hl7_stall_seconds=0.1).connect()
     peer.write(frame(numbered(1)) + b"\0\0\0" + frame(numbered(2)) + b"\0")
-    time.sleep(0.4)
+    time.sleep(0.4)  # idle for longer than a stalled frame may be
     assert [msa(peer.ack()), msa(peer.ack()), msa(peer.send(numbered(3)))] == ["AA|M1", "AA|M2", "AA|M3"]
 
 
@@ -126,18 +123,18 @@ def test_a_sender_that_asks_for_no_ack_and_hangs_up_loses_nothing(listener):
 
 
 def test_a_slow_store_slows_the_sender_down(listener, commits):
-    commits.clear()
+    commits.hold()
     peer, data = listener.connect(), frame(numbered(1)) * 100
     peer.socket.settimeout(1)
     with pytest.raises(TimeoutError):
         for _ in range(200):  # 60 MB
             peer.write(data)
     peer.socket.close()
-    commits.set()
+    commits.release()
 
 
 def test_stalled_senders_hold_up_no_one_and_are_dropped_with_a_record(start):
-    listener = start(stall=1.5)
+    listener = start(hl7_stall_seconds=1.5)
     stalled = [listener.connect() for _ in range(3)]
     for number, peer in enumerate(stalled):
         peer.write(frame(with_document(300_000, number))[:-50])
@@ -165,28 +162,25 @@ def test_a_20_mb_pdf_is_within_the_limits(listener):
     assert msa(listener.connect().send(with_document(20 * 2**20 * 4 // 3))) == "AA|M0"
 
 
-def test_an_outage_is_never_acknowledged_as_accepted(listener, monkeypatch):
-    def fail(*_, **named):
-        raise StoreUnavailable("down")
-
+def test_an_outage_is_never_acknowledged_as_accepted(listener):
     peer, silent = listener.connect(), listener.connect()
-    with monkeypatch.context() as patch:
-        patch.setattr(record, "commit", fail)
+    with outage(listener.db):
         assert [msa(peer.send(numbered(1))), msa(peer.send(numbered(1, f15="AL")))] == ["AR|M1", "CE|M1"]
         assert silent.send(numbered(2, f15="NE", f16="NE")) is None
     assert msa(peer.send(numbered(1))) == "AA|M1"
 
 
 def test_shutdown_answers_what_is_in_flight(listener, commits):
-    commits.clear()
+    commits.hold()
     peer = listener.connect()
     peer.write(frame(numbered(1)) + frame(numbered(2)) + frame(numbered(3))[:100])
-    time.sleep(0.5)
-    listener.signal()
-    time.sleep(0.1)
-    commits.set()
-    assert [msa(ack) for ack in iter(peer.ack, None)] == ["AA|M1", "AA|M2"]
-    listener.stop()
+    eventually(lambda: listener.intake.process.unanswered)
+    with ThreadPoolExecutor() as thread:
+        stopping = thread.submit(listener.stop)
+        eventually(lambda: not listening(listener.port))
+        commits.release()
+        assert [msa(ack) for ack in iter(peer.ack, None)] == ["AA|M1", "AA|M2"]
+        stopping.result()
     assert len(listener.stored()) == 2
 
 
@@ -205,7 +199,7 @@ def test_connections_past_the_limit_are_refused_until_one_leaves(start):
 
 
 def test_an_address_that_is_not_allowed_is_refused(start):
-    assert start(admits=lambda address: address != "127.0.0.1").connect().ack() is None
+    assert start(allowed_senders="192.0.2.1").connect().ack() is None
 
 
 def test_a_web_page_cannot_post_a_message(listener):
@@ -267,10 +261,7 @@ def test_tls_takes_only_clients_with_a_certificate(start, tmp_path):
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
     names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
     subprocess.run([program("openssl"), *request.split(), *names], check=True, capture_output=True)
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=cert)
-    context.load_cert_chain(cert, key)
-    context.verify_mode = ssl.CERT_REQUIRED
-    port = start(ssl=context).port
+    port = start(tls_cert=cert, tls_key=key, tls_client_ca=cert).port
     with mllp_client.Client("127.0.0.1", port, mllp_client.tls(cert, cert, key)) as sender:
         assert sender.send(with_document(500_000)).accepted
     for refused in mllp_client.tls(cert, None, None), mllp_client.tls(None, cert, key), None:

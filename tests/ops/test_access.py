@@ -1,10 +1,10 @@
+import asyncio
 import csv
 import io
 import json
 import re
 import stat
 import time
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
@@ -14,6 +14,7 @@ from fastapi.routing import iter_route_contexts
 
 from gateway.settings import Settings
 from gateway.store import audit, record, tokens
+from gateway.store.group_commit import GroupCommit
 from gateway.web.auth import access
 from gateway.web.auth.access import Caller, Scope, require
 from gateway.web.auth.credentials import Guesses
@@ -207,12 +208,20 @@ def test_nothing_is_shown_if_the_read_cannot_be_logged(client, sqlite, reader):
 
 
 def test_entries_made_at_once_share_commits_and_none_is_lost(db):
-    writer = audit.Writer(db)
-    with ThreadPoolExecutor(8) as threads:
-        writes = set(threads.map(lambda n: writer.submit("a", "read", [A.id], f"{n}\0\ud800"), range(2500)))
-    for write in writes:
-        write.result()
-    assert len(writes) < 2500
+    groups = []
+
+    def commit(db, rows):
+        groups.append(rows)
+        return audit.commit(db, rows)
+
+    async def write():
+        log = GroupCommit(db, commit)
+        await asyncio.gather(
+            *(log.submit(audit.row("a", "read", [A.id], f"{n}\0\ud800")) for n in range(2500))
+        )
+
+    asyncio.run(write())
+    assert len(groups) < 2500
     assert sorted(int(entry.detail.split()[0]) for entry in audit.export(db, audit.Filter())) == list(
         range(2500)
     )

@@ -1,14 +1,13 @@
 """Who is calling, what they may do, and the record of what they saw.
 
-A route declares `caller: Annotated[Caller, Depends(require(Scope.READ))]`, or is `guarded`. Its answer is
-not sent until the entries that it made with `caller.audit` are on disk.
+Every route that is not public runs inside `authorized`, which checks the caller before the route runs, and
+holds back the answer until the entries made with `caller.audit` are on disk.
 """
 
 import asyncio
 import hmac
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from concurrent.futures import Future
-from functools import cache, lru_cache
+from contextlib import asynccontextmanager, suppress
 from typing import Annotated
 
 from fastapi import Depends, HTTPException, Request, Response
@@ -17,7 +16,8 @@ from starlette.concurrency import run_in_threadpool
 from gateway.monitoring import metrics
 from gateway.runtime.security import Security
 from gateway.store import audit, sessions, tokens
-from gateway.store.database import Database
+from gateway.store.database import Database, StoreUnavailable
+from gateway.store.group_commit import GroupCommit
 from gateway.store.tokens import Scope
 from gateway.web.auth.credentials import Credentials, Guesses, Identity
 from gateway.web.auth.issuers import IssuerSettings, KeysUnavailable, TokenRefused
@@ -34,63 +34,56 @@ _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 
 
 class Caller:
-    def __init__(self, identity: Identity, log: audit.Writer, csrf: str = "") -> None:
+    def __init__(self, identity: Identity, log: GroupCommit[audit.Row, None], csrf: str = "") -> None:
         self.name = identity.name
         self.scopes = identity.scopes
         self.csrf = csrf  # for a browser's forms; empty for a bearer token
         self._log, self._loop = log, asyncio.get_running_loop()
-        self._writes: set[Future[None]] = set()
+        self._writes: list[asyncio.Future[None]] = []
 
     def audit(self, action: str, patient_ids: Iterable[str] = (), detail: str = "") -> None:
         """Safe from any thread, and never blocks. `detail` outlives an erasure: keep patient data out."""
-        # The commit starts on the loop's next turn, so every request that is ready now shares it.
-        soon = self._loop.call_soon_threadsafe
-        self._writes.add(self._log.submit(self.name, action, patient_ids, detail, soon))
+        row = audit.row(self.name, action, patient_ids, detail)
+        self._loop.call_soon_threadsafe(lambda: self._writes.append(self._log.submit(row)))
 
     async def audited(self) -> None:
-        while self._writes:
-            await asyncio.shield(_awaitable(self._writes.pop(), self._loop))
+        await asyncio.sleep(0)  # lets the loop submit the entries that `audit` has just queued
+        await asyncio.gather(*self._writes)
 
 
-@lru_cache(maxsize=4)
-def _awaitable(write: Future[None], loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
-    """Shared, so that a group's commit wakes the loop once."""
-    return asyncio.wrap_future(write, loop=loop)
-
-
-@cache
-def require(scope: Scope | None) -> Callable[..., Awaitable[Caller]]:
-    """A dependency that gives the caller, or raises 401, 403 or 429. With None, any scope will do."""
-
-    async def allowed(
-        request: Request, caller: Annotated[Caller, Depends(_caller, scope="function")]
-    ) -> Caller:
-        _check_scope(request, caller, scope)
-        return caller
-
-    return allowed
-
-
-async def _caller(request: Request) -> AsyncIterator[Caller]:
+@asynccontextmanager
+async def authorized(request: Request, scope: Scope | None) -> AsyncIterator[Caller]:
+    """Gives the caller, or raises 401, 403 or 429. With None, any scope will do."""
     caller = await _identify(request)
     try:
+        _check_scope(request, caller, scope)
         yield caller
     finally:
         await caller.audited()
 
 
+def require(scope: Scope | None) -> Callable[..., Awaitable[Caller]]:
+    """`authorized` for a FastAPI route, which declares `Annotated[Caller, Depends(require(scope))]`."""
+
+    async def dependency(request: Request) -> AsyncIterator[Caller]:
+        async with authorized(request, scope) as caller:
+            yield caller
+
+    # FastAPI would otherwise leave the dependency's block only after it has sent the answer.
+    async def before_answering(caller: Annotated[Caller, Depends(dependency, scope="function")]) -> Caller:
+        return caller
+
+    return before_answering
+
+
 def guarded(
     scope: Scope, answer: Callable[[Request, Caller], Awaitable[Response]]
 ) -> Callable[[Request], Awaitable[Response]]:
-    """As `require`, for a plain Starlette route. FastAPI's dependencies cost more than a FHIR read does."""
+    """`authorized` for a plain Starlette route. FastAPI's dependencies slow a FHIR read by a quarter."""
 
     async def endpoint(request: Request) -> Response:
-        caller = await _identify(request)
-        try:
-            _check_scope(request, caller, scope)
+        async with authorized(request, scope) as caller:
             return await answer(request, caller)
-        finally:
-            await caller.audited()
 
     return endpoint
 
@@ -128,7 +121,7 @@ class _Gate:
 
     def __init__(self, gateway: Gateway) -> None:
         self.db = db = gateway.db
-        self.log = audit.Writer(db)
+        self.log = GroupCommit(db, audit.commit)
         settings = gateway.settings.section(IssuerSettings)
         self.credentials = Credentials(db, settings)
         self.behind_tls = settings.public_url is not None and settings.public_url.scheme == "https"
@@ -139,7 +132,7 @@ class _Gate:
         try:
             return await self.credentials.signed(secret, request) or await self.check_token(request, secret)
         except TokenRefused as fault:
-            self._failed(request, secret)
+            await self._failed(request, secret)
             raise _unknown(f"The token is refused. {fault}.") from None
         except KeysUnavailable as outage:
             raise HTTPException(503, str(outage), {"Retry-After": "10"}) from None
@@ -153,18 +146,19 @@ class _Gate:
         if limited:
             wait = {"Retry-After": str(Guesses.SECONDS)}
             raise _refusal(429, "Too many wrong tokens. Try again in a minute.", wait)
-        self._failed(request, secret)
+        await self._failed(request, secret)
         raise _unknown("The token is not known, or was revoked.")
 
-    def _failed(self, request: Request, secret: str) -> None:
+    async def _failed(self, request: Request, secret: str) -> None:
         address = _address(request)
         if not self.guesses.too_many(address) and self.guesses.add(address, secret):
-            self.log.submit("", "sign-in-failed", (), f"from {address}")
+            with suppress(StoreUnavailable):  # the caller is refused in any case
+                await self.log.submit(audit.row("", "sign-in-failed", (), f"from {address}"))
 
     async def open_session(self, request: Request, response: Response, name: str, token_digest: str) -> None:
         kind = sessions.Kind.SESSION
         secret = await run_in_threadpool(sessions.begin, self.db, kind, token_digest, SESSION_SECONDS)
-        await run_in_threadpool(audit.record, self.db, name, "sign-in")
+        await self.log.submit(audit.row(name, "sign-in", (), ""))
         secure = self.behind_tls or request.url.scheme == "https"
         # Lax, not strict: a link from the patient's record must open the console signed in.
         response.set_cookie(COOKIE, secret, secure=secure, httponly=True, samesite="lax")

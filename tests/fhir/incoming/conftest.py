@@ -6,7 +6,6 @@ import pytest
 from starlette.testclient import TestClient
 
 from gateway.formats.fhir.reader import Reader
-from gateway.ingest.intake import Intake
 from gateway.record.messages import Format
 from gateway.settings import Settings
 from gateway.store import charts, messages, tokens
@@ -15,6 +14,7 @@ from gateway.store.messages import Selection
 from gateway.web.app import create_app
 from gateway.web.context import Gateway
 from tests.support.fhir_input import ref, shown, who
+from tests.support.intake import ready_intake
 from workers.follow import Follower
 
 
@@ -64,8 +64,12 @@ class Site:
 def serve(db, **settings):
     settings = Settings(**settings)
     secret = tokens.create(db, "engine", [tokens.Scope.SEND, tokens.Scope.READ])
-    app = create_app(Gateway(settings, db, Intake(db), lambda: None))
-    with TestClient(app, "http://localhost", headers={"Authorization": f"Bearer {secret}"}) as http:
+    app = create_app(Gateway(settings, db, None, lambda: None))
+    with (
+        TestClient(app, "http://localhost", headers={"Authorization": f"Bearer {secret}"}) as http,
+        http.portal.wrap_async_context_manager(ready_intake(db)) as intake,
+    ):
+        app.state.gateway = Gateway(settings, db, intake, lambda: None)
         site = Site(db, settings, http)
         yield site
         # Whatever a test sent, its stored body alone must give the same facts again.

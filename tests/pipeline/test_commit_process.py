@@ -23,14 +23,14 @@ def gateway(request, tmp_path):
         yield running
 
 
-def test_messages_that_a_killed_clerk_held_are_stored_once_and_answered(gateway):
-    clerk = gateway.child("gateway.ingest.commit_process")
-    clerk.suspend()
+def test_messages_that_a_killed_commit_process_held_are_stored_once_and_answered(gateway):
+    child = gateway.child("gateway.ingest.commit_process")
+    child.suspend()
     messages = orus(new_patient(), fields(12))
     with ThreadPoolExecutor(24) as senders:
         sending = [senders.submit(gateway.send, message) for message in messages * 2]
         answered, _ = wait(sending, 0.5)
-        clerk.kill()
+        child.kill()
         assert not answered
         assert all(accepted(each.result()) for each in sending)
     assert totals(gateway.database()).messages == {"read": 12}
@@ -41,21 +41,21 @@ def test_messages_that_a_killed_clerk_held_are_stored_once_and_answered(gateway)
     assert totals(gateway.database()).messages == {"read": 13}
 
 
-def test_a_fhir_resource_passes_through_the_clerk_whole(gateway):
+def test_a_fhir_resource_passes_through_the_commit_process_whole(gateway):
     sent = json.loads((Path(__file__).parents[2] / "docs/examples/field.json").read_text()) | {"id": "one"}
     assert gateway.http.put("/fhir/Observation/one", json=sent).is_success
     assert gateway.http.get("/fhir/Observation/one").json()["component"] == sent["component"]
     assert not gateway.events("clerk_exited")
 
 
-def test_the_clerk_shows_no_password_and_does_not_outlive_a_killed_gateway(gateway):
-    clerk = gateway.child("gateway.ingest.commit_process")
-    assert "a-password" not in " ".join(clerk.cmdline())
+def test_the_commit_process_shows_no_password_and_does_not_outlive_a_killed_gateway(gateway):
+    child = gateway.child("gateway.ingest.commit_process")
+    assert "a-password" not in " ".join(child.cmdline())
     gateway.process.kill()
 
     def ended():
         try:
-            return clerk.status() == psutil.STATUS_ZOMBIE
+            return child.status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return True
 
