@@ -24,7 +24,7 @@ import structlog
 import uvloop
 
 from benchmarks import load, pipeline
-from gateway.delivery import write_plan
+from gateway.delivery import destinations, write_plan
 from gateway.formats.fhir import resources
 from gateway.formats.fhir.observation import observation
 from gateway.formats.fhir.terms import FHIR_JSON
@@ -36,7 +36,7 @@ from ml.results import Model
 from ml.simulate import clinic
 from tests.support.gateway import TOKEN
 from tests.support.hapi import Hapi
-from workers.deliver import LARGEST_BATCH, Deliverer
+from workers.deliver import LARGEST_BATCH, Route
 
 FIELDS_A_ROUND = 2000  # about 400 eyes
 # HAPI's rate climbs for about eight rounds, and then still varies by a quarter from one to the next.
@@ -83,7 +83,7 @@ def _in_batches(items):
 def write_back(gateway, url):
     """Eyes a second over the warmed rounds, and the results that were written."""
     db, authorities = gateway.database(), Authorities(Settings())
-    (route,) = Deliverer(db, Settings(fhir_url=url, fhir_connections=WRITERS)).routes
+    route = Route(db, *destinations.configured(db, Settings(fhir_url=url, fhir_connections=WRITERS)))
     rates, written = {"Isopter": [], "HAPI": []}, {}
     for number in range(ROUNDS):
         began = datetime.now(UTC)

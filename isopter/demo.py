@@ -4,14 +4,16 @@ import asyncio
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
 
 from rich import box
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from gateway import demo
 from gateway.delivery.mllp_client import Client
+from gateway.formats.hl7.exam_oru import oru
+from gateway.record.identity import PatientId, Person
 from gateway.server import Ports
 from gateway.settings import Settings
 from gateway.store import results, tokens
@@ -20,13 +22,16 @@ from gateway.store.status import status
 from gateway.web.auth.access import one_time_code
 from gateway.web.console import wording
 from isopter import service
+from ml.clinical.exams import Kind
 from ml.errors import IsopterError
 from ml.results import NEEDS_REVIEW
+from ml.simulate import clinic
 
 # Later waves give the console earlier predictions to score.
 _WAVES = 4
 _CONNECTIONS = 8
 _PATIENCE_SECONDS = 180
+_SENDERS = {Kind.FIELD: "PERIMETER", Kind.OCT: "OCT", Kind.CLINICAL: "CLINIC"}
 
 
 async def run(settings: Settings, patients: int, stay: bool) -> None:
@@ -40,10 +45,35 @@ async def run(settings: Settings, patients: int, stay: bool) -> None:
     db.close()
 
 
+def clinic_messages(patients: int, seed: int = 1, first_number: int = 100_001) -> list[bytes]:
+    """A simulated clinic's HL7 messages, in date order, as a backlog arrives."""
+    dated = []
+    for number, eyes in enumerate(clinic(patients, seed, date.today()), first_number):
+        patient = PatientId("DEMO", str(number))
+        person = Person(
+            "Simulated", f"Patient {number - first_number + 1}", eyes[0].birth_date, sex=eyes[0].sex
+        )
+        dated += [
+            (
+                exam.day,
+                oru(exam, patient, person, order=f"{number}-{exam.id}", application=_SENDERS[exam.kind]),
+            )
+            for eye in eyes
+            for exam in eye.exams
+        ]
+    return [message for _, message in sorted(dated, key=lambda pair: pair[0])]
+
+
+def _without_its_eye(message: bytes) -> bytes:
+    """Another exam like this one, which the gateway must hold, since it never guesses an eye."""
+    segments = [segment for segment in message.split(b"\r") if b"|EYE^" not in segment]
+    return b"\r".join(segments).replace(b"\rOBR|1||", b"\rOBR|1||R")
+
+
 def _show(settings: Settings, db: Database, ports: Ports, patients: int, stop: asyncio.Event) -> None:
     console = Console(highlight=False)
-    messages = demo.clinic_messages(patients)
-    messages.append(demo.without_its_eye(next(m for m in reversed(messages) if b"|PERIMETER|" in m)))
+    messages = clinic_messages(patients)
+    messages.append(_without_its_eye(next(m for m in reversed(messages) if b"|PERIMETER|" in m)))
     codes: Counter[str] = Counter()
     with Progress(console=console, transient=True) as progress, ThreadPoolExecutor(_CONNECTIONS) as senders:
         task = progress.add_task("Sending a simulated clinic over MLLP", total=len(messages))

@@ -33,14 +33,13 @@ def run(settings: Settings) -> None:
 
         @app.task(name=JobName.ASSESS.value)
         def assess() -> None:
-            worker.assess.drain()
+            worker.assess.wake()
 
         @app.task(name=JobName.DELIVER.value)
         def deliver() -> None:
-            for job in worker.deliveries:
-                job.drain()
+            worker.wake_deliveries()
 
-        # Celery waits for running tasks, and a drain runs for as long as there is a backlog.
+        # Celery takes a moment to stop, in which the jobs must not claim further batches.
         signals.worker_shutting_down.connect(lambda **_: worker.stop(), weak=False)
         options = [
             "--pool=threads",

@@ -1,4 +1,10 @@
-"""The job that empties the outbox: it claims a batch, sends it and records the outcome."""
+"""The job that empties the outbox: it claims a batch of eyes, sends them, and records each attempt.
+
+- An outage counts against no eye. It pauses the destination for every worker, for longer each time.
+- A failure that could be either the eye's or an outage counts against the eye only if other eyes got through.
+- An eye that was sent before an outage began is recorded as sent.
+- When a destination is new, or its address or options change, every stored result is queued for it.
+"""
 
 import time
 from collections.abc import Sequence
@@ -7,11 +13,9 @@ from datetime import UTC, datetime
 
 import structlog
 
-from gateway.delivery import destinations
 from gateway.delivery.sender import Due, Sender
 from gateway.record.identity import stable_id
 from gateway.runtime.outbound import Unavailable
-from gateway.settings import Settings
 from gateway.store import notes, outbox
 from gateway.store.database import Database, StoreUnavailable
 from gateway.store.outbox import Attempt, Delivered, Failed, Remedy
@@ -24,13 +28,6 @@ FIRST_BATCH, LARGEST_BATCH = 4, 32
 LONGEST_PAUSE = 8.0
 LONGEST_RETRY_AFTER = 3600.0
 CATCH_UP_SECONDS = 60.0
-
-
-class Deliverer:
-    def __init__(self, db: Database, settings: Settings) -> None:
-        senders = destinations.configured(db, settings)
-        self.routes = [Route(db, sender) for sender in senders]
-        self.destinations = [sender.destination for sender in senders]
 
 
 class Route:
@@ -47,81 +44,81 @@ class Route:
         self._caught_up: float | None = None
         self._rest_until = 0.0
         self._successes = 0
-        self._doubts: dict[str, int] = {}  # an eye -> the count of successes when it last failed
+        self._successes_at_failure: dict[str, int] = {}  # by eye, for failures that may have been outages
 
     def run(self) -> int:
         """Deliver one batch. Returns how many eyes were handled."""
         self._catch_up()
-        outage = notes.get(self._db, self._outage_note)
-        if time.time() < max(outage["until"] if outage else 0, self._rest_until):
+        paused = notes.get(self._db, self._outage_note)
+        if time.time() < max(paused["until"] if paused else 0, self._rest_until):
             return 0
         most = self._batch * self._sender.connections
         lease = self._queue.claim(self._db, most)
         if not lease.rows:
             return 0
         began = time.monotonic()
-        outcomes, trouble = self._send(lease)
-        sent = sum(isinstance(outcome, Delivered) and outcome.sent for outcome in outcomes.values())
+        attempts, outage = self._send(lease)
+        sent = sum(isinstance(attempt, Delivered) and attempt.sent for attempt in attempts.values())
         self._successes += sent
-        outcomes = {eye_id: self._judged(eye_id, outcome) for eye_id, outcome in outcomes.items()}
-        doubts = [o for o in outcomes.values() if isinstance(o, Failed) and o.remedy is Remedy.WAIT]
-        if len(doubts) == most:  # a server that fails every write is not hammered with the whole backlog
+        attempts = {eye_id: self._blame(eye_id, attempt) for eye_id, attempt in attempts.items()}
+        doubtful = [o for o in attempts.values() if isinstance(o, Failed) and o.remedy is Remedy.WAIT]
+        if len(doubtful) == most:  # a server that fails every write is not hammered with the whole backlog
             self._rest_until = time.time() + LONGEST_PAUSE / 4
 
         not_before = time.time() + LONGEST_PAUSE
-        if trouble:
-            not_before = self._hold_off(trouble, outage["failures"] + 1 if outage and not sent else 1)
-        elif outage:
+        if outage:
+            not_before = self._hold_off(outage, paused["failures"] + 1 if paused and not sent else 1)
+        elif paused:
             notes.remove(self._db, self._outage_note)
             log.info("delivery_resumed", destination=self.destination)
-        outbox.settle(self._db, self.destination, lease, outcomes, not_before)
-        self._report(lease, outcomes)
-        slow = trouble or time.monotonic() - began > LEASE_SECONDS / 4
+        outbox.settle(self._db, self.destination, lease, attempts, not_before)
+        self._report(lease, attempts)
+        slow = outage or time.monotonic() - began > LEASE_SECONDS / 4
         self._batch = max(self._batch // 2, 1) if slow else min(self._batch * 2, LARGEST_BATCH)
-        return len(outcomes)
+        return len(attempts)
 
     def _send(self, lease: Lease) -> tuple[dict[str, Attempt], Unavailable | None]:
         # Sorted, so that a patient's two eyes mostly share a request.
         due = [Due(key, row.remote, row.revision - row.delivered) for key, row in sorted(lease.rows.items())]
-        outcomes: dict[str, Attempt] = {}
+        attempts: dict[str, Attempt] = {}
 
         def send(batch: Sequence[Due]) -> Unavailable | None:
             try:
-                for eye_id, outcome in self._sender.send(batch):
-                    outcomes[eye_id] = outcome  # noqa: PERF403 - what was settled outlives an outage
-            except Unavailable as trouble:
-                return trouble
+                for eye_id, attempt in self._sender.send(batch):
+                    attempts[eye_id] = attempt  # noqa: PERF403 - an outage must not lose these
+            except Unavailable as outage:
+                return outage
             except StoreUnavailable:
                 return Unavailable("the database is unavailable")
             except Exception as error:
-                # A fault of ours, or an answer that is not what FHIR says. Alone, the eye behind it shows.
-                left = [one for one in batch if one.eye_id not in outcomes]
+                # A bug of ours, or an answer that breaks FHIR. Sending each eye alone finds the cause.
+                left = [one for one in batch if one.eye_id not in attempts]
                 if len(batch) > 1:
                     return next(filter(None, (send([one]) for one in left)), None)
                 log.exception("delivery_crashed", destination=self.destination)
                 cause = f"Isopter could not send this ({type(error).__name__})."
-                outcomes.update({one.eye_id: Failed(cause, Remedy.WAIT) for one in left})
+                attempts.update({one.eye_id: Failed(cause, Remedy.WAIT) for one in left})
             return None
 
         batches = [due[start : start + self._batch] for start in range(0, len(due), self._batch)]
-        troubles = [trouble for trouble in self._threads.map(send, batches) if trouble]
-        return outcomes, max(troubles, key=lambda trouble: trouble.retry_after or 0, default=None)
+        outages = [outage for outage in self._threads.map(send, batches) if outage]
+        return attempts, max(outages, key=lambda outage: outage.retry_after or 0, default=None)
 
-    def _judged(self, eye_id: str, outcome: Attempt) -> Attempt:
+    def _blame(self, eye_id: str, attempt: Attempt) -> Attempt:
         """A doubtful failure counts against an eye only if others got through since it last failed."""
-        before = self._doubts.pop(eye_id, self._successes)
-        if not (isinstance(outcome, Failed) and outcome.remedy is Remedy.WAIT):
-            return outcome
-        self._doubts[eye_id] = self._successes
-        return Failed(outcome.cause, Remedy.RETRY) if self._successes > before else outcome
+        before = self._successes_at_failure.pop(eye_id, self._successes)
+        if not (isinstance(attempt, Failed) and attempt.remedy is Remedy.WAIT):
+            return attempt
+        self._successes_at_failure[eye_id] = self._successes
+        return Failed(attempt.cause, Remedy.RETRY) if self._successes > before else attempt
 
-    def _hold_off(self, trouble: Unavailable, failures: int) -> float:
-        """Returns when to retry the eyes in hand: after others, in case these are the cause."""
+    def _hold_off(self, outage: Unavailable, failures: int) -> float:
+        """Pause the destination. Returns when to retry this batch: last, since it may be the cause."""
         backoff = min(0.5 * 2.0 ** min(failures - 1, 10), LONGEST_PAUSE)
-        pause = max(backoff, min(trouble.retry_after or 0, LONGEST_RETRY_AFTER))
+        pause = max(backoff, min(outage.retry_after or 0, LONGEST_RETRY_AFTER))
         until = time.time() + pause
-        notes.put(self._db, self._outage_note, {"until": until, "failures": failures, "cause": str(trouble)})
-        log.warning("delivery_paused", destination=self.destination, cause=str(trouble), seconds=pause)
+        notes.put(self._db, self._outage_note, {"until": until, "failures": failures, "cause": str(outage)})
+        log.warning("delivery_paused", destination=self.destination, cause=str(outage), seconds=pause)
         return until + backoff / 2
 
     def _catch_up(self) -> None:
@@ -129,7 +126,7 @@ class Route:
         if self._caught_up is not None and time.monotonic() - self._caught_up < CATCH_UP_SECONDS:
             return
         began, last = time.time(), notes.get(self._db, self._target_note)
-        # Only at the start, or two workers with different settings would resend for ever.
+        # A changed target counts only at a worker's start, or two that differ would resend for ever.
         if last is None or (last["target"] != self._target and self._caught_up is None):
             outbox.queue_all(self._db, self.destination)
             notes.remove(self._db, self._outage_note)
@@ -139,9 +136,9 @@ class Route:
         notes.put(self._db, self._target_note, {"target": self._target, "checked": began})
         self._caught_up = time.monotonic()
 
-    def _report(self, lease: Lease, outcomes: dict[str, Attempt]) -> None:
+    def _report(self, lease: Lease, attempts: dict[str, Attempt]) -> None:
         for event, kind in ("delivered", Delivered), ("delivery_failed", Failed):
-            rows = [lease.rows[eye_id] for eye_id, outcome in outcomes.items() if isinstance(outcome, kind)]
+            rows = [lease.rows[eye_id] for eye_id, attempt in attempts.items() if isinstance(attempt, kind)]
             if rows:
                 messages = sorted({row.message_id for row in rows if row.message_id})
                 log.info(event, destination=self.destination, eyes=len(rows), message_ids=messages)

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import structlog
 
-from gateway.fhir_client.hospital import FOLLOWED, NUDGE, FollowSettings, Hospital
+from gateway.fhir_client.hospital import FOLLOWED, POLL_REQUEST, FollowSettings, Hospital
 from gateway.ingest.fhir_receiver import Receiver
 from gateway.listeners.fhir_polling import Poller, unless_refused
 from gateway.record.identity import Authorities
@@ -20,7 +20,7 @@ from ml.errors import IsopterError
 log = structlog.get_logger()
 
 _LEASE_SECONDS = 20.0
-_TURN_SECONDS = 1.0  # of work in one call, so that a worker can stop promptly
+_WORK_SECONDS = 1.0  # in one call, so that a worker can stop promptly
 _SUBSCRIPTION_CHECK_SECONDS = 600.0
 _OUTAGE_SECONDS = 10.0
 
@@ -40,14 +40,14 @@ class Follower:
         self._steps: Iterator[int | None] | None = None
         self._name = uuid.uuid4().hex
         self._renew_at = self._subscribe_at = self._poll_at = 0.0
-        self._nudged: float | None = None
+        self._poll_request: float | None = None
 
     def run(self) -> int:
         """Do what is due. Returns how many resources were taken."""
-        until, taken = time.monotonic() + _TURN_SECONDS, 0
+        until, taken = time.monotonic() + _WORK_SECONDS, 0
         while time.monotonic() < until and self._receiver.read_again():
             taken += 1
-        hospital, until = self._receiver.hospital, time.monotonic() + _TURN_SECONDS
+        hospital, until = self._receiver.hospital, time.monotonic() + _WORK_SECONDS
         while hospital and self._options.fhir_follow and time.monotonic() < until and self._has_lease():
             # If a step raises, its generator is spent, and the next call begins again from the cursors.
             steps, self._steps = self._steps or self._follow(hospital), None
@@ -77,28 +77,26 @@ class Follower:
         return True
 
     def _follow(self, hospital: Hospital) -> Iterator[int | None]:
-        """A page at a time, and None whenever nothing is due."""
+        """Yields how many messages each page stored, and None whenever nothing is due."""
         day = self._options.fhir_follow_since
         since = datetime(day.year, day.month, day.day, tzinfo=UTC) if day else datetime.now(UTC)
-        following = Poller(self._db, self._receiver, hospital, since)
-        following.start()
+        poller = Poller(self._db, self._receiver, hospital, since)
+        poller.start()
         while True:
             if time.monotonic() >= self._subscribe_at:
                 yield from unless_refused("subscription", self._subscribe(hospital), also=500)
                 self._subscribe_at = time.monotonic() + _SUBSCRIPTION_CHECK_SECONDS
-            nudged = notes.get(self._db, NUDGE)
-            if time.monotonic() >= self._poll_at or nudged != self._nudged:
-                self._nudged = nudged
+            requested = notes.get(self._db, POLL_REQUEST)
+            if time.monotonic() >= self._poll_at or requested != self._poll_request:
+                self._poll_request = requested
                 for kind in FOLLOWED:
-                    yield from unless_refused(f"{kind} search", following.changes(kind), also=500)
+                    yield from unless_refused(f"{kind} search", poller.changes(kind), also=500)
                     if kind != "Patient":
-                        yield from unless_refused(f"{kind} history", following.deletions(kind), also=500)
+                        yield from unless_refused(f"{kind} history", poller.deletions(kind), also=500)
                 self._poll_at = time.monotonic() + self._options.fhir_poll_seconds
             if waiting := self._options.fhir_backfill and resources.next_to_backfill(self._db):
                 patient_id, patient = waiting
-                yield from following.earlier_exams(
-                    self._authorities.system(patient.authority), patient.number
-                )
+                yield from poller.earlier_exams(self._authorities.system(patient.authority), patient.number)
                 resources.backfilled(self._db, patient_id)
             yield 0 if waiting else None
 

@@ -12,13 +12,13 @@ log = structlog.get_logger()
 
 
 class Job:
-    """The poll is what makes the broker dispensable: it finds the work whose wake-up was lost."""
+    """It runs on a thread of its own. The poll finds any work whose wake-up the broker lost."""
 
     def __init__(self, name: str, step: Callable[[], int], poll_seconds: float) -> None:
         self.name = name
         self.after_step: Callable[[], None] = lambda: None
         self._step, self._poll_seconds = step, poll_seconds
-        self._running = threading.Lock()
+        self._busy = False
         self._woken = threading.Event()
         self._stopping = False
         self._worked = time.monotonic()
@@ -26,7 +26,7 @@ class Job:
 
     @property
     def idle_seconds(self) -> float:
-        return 0.0 if self._running.locked() else time.monotonic() - self._worked
+        return 0.0 if self._busy else time.monotonic() - self._worked
 
     def start(self) -> None:
         self._poller.start()
@@ -41,25 +41,14 @@ class Job:
 
     def join(self) -> None:
         self._poller.join()
-        with self._running:
-            pass
-
-    def drain(self) -> None:
-        if not self._running.acquire(blocking=False):
-            # Whoever is running may have just looked, so have the poller look once more.
-            self.wake()
-            return
-        try:
-            self._run()
-        finally:
-            self._running.release()
 
     def _poll(self) -> None:
         while not self._stopping:
-            with self._running:
-                self._woken.clear()
-                self._run()
+            self._busy = True
+            self._run()
+            self._busy = False
             self._woken.wait(self._poll_seconds)
+            self._woken.clear()
 
     def _run(self) -> None:
         try:

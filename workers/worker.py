@@ -11,12 +11,13 @@ import structlog
 import torch
 from pydantic import PositiveInt
 
+from gateway.delivery import destinations
 from gateway.monitoring import quality
 from gateway.settings import Section, Settings
 from gateway.store import retention, status
 from gateway.store.database import Database, StoreUnavailable
 from workers.assess import Assessor
-from workers.deliver import Deliverer
+from workers.deliver import Route
 from workers.follow import Follower
 from workers.job import Job
 
@@ -44,12 +45,12 @@ class Worker:
         torch.set_num_threads(settings.section(WorkerSettings).worker_threads)
         self._name = f"{socket.gethostname()}:{os.getpid()}"
         self._db = Database.open(settings)
-        deliverer = Deliverer(self._db, settings)
-        self._assessor = Assessor(self._db, deliverer.destinations)
+        routes = [Route(self._db, sender) for sender in destinations.configured(self._db, settings)]
+        self._assessor = Assessor(self._db, [route.destination for route in routes])
         self.assess = Job("assess", self._assess, poll_seconds=0.5)
         # A job each, so that a destination that hangs does not hold up the other.
-        self.deliveries = [Job(f"deliver {route.destination}", route.run, 1) for route in deliverer.routes]
-        self.assess.after_step = self._wake_deliveries
+        self.deliveries = [Job(f"deliver {route.destination}", route.run, 1) for route in routes]
+        self.assess.after_step = self.wake_deliveries
         follow = Job("follow", Follower(self._db, settings).run, poll_seconds=1)
         follow.after_step = self.assess.wake
         self._jobs = [
@@ -88,7 +89,7 @@ class Worker:
             self._assessor.follow_active_bundle()
         return patients
 
-    def _wake_deliveries(self) -> None:
+    def wake_deliveries(self) -> None:
         for job in self.deliveries:
             job.wake()
 

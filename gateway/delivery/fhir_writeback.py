@@ -1,7 +1,10 @@
 """Writing results to the hospital's FHIR server.
 
-No older result can overtake a newer, because the server's versions are always learnt before the result
-is read, and every write names the version that it replaces. A write that lands late is then refused.
+- An eye's resources are written in one transaction, so the server never shows parts of two results.
+- No older result can overtake a newer. The server's versions are always learnt before the result is read,
+  and every write names the version that it replaces, so a write that lands late is refused.
+- After a refusal, the server's versions are read again, and the batch is halved to find the eye at fault.
+- A result is written only under the one Patient that has its identifier. No Patient is ever changed.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,7 +32,7 @@ from gateway.store.database import Database
 from gateway.store.outbox import Attempt, Delivered, Failed, Remedy
 from ml.results import Model
 
-# Answers that one resource may cause, though an outage gives them too.
+# HTTP statuses that may mean either one bad resource or an outage.
 _DOUBTFUL = (403, 413, 500)
 
 
@@ -58,9 +61,9 @@ class WriteBack:
         )
 
     def send(self, due: Sequence[Due]) -> Iterator[tuple[str, Attempt]]:
-        outcomes = self._try(due, {one.eye_id: self._last_known(one) for one in due}, self._only_new)
-        if isinstance(outcomes, dict):
-            yield from outcomes.items()
+        attempts = self._try(due, {one.eye_id: self._last_known(one) for one in due}, self._only_new)
+        if isinstance(attempts, dict):
+            yield from attempts.items()
             return
         # The server may have lost its data. If it refuses even the Device, no eye is to blame.
         bundles, self._devices = self._devices, set()
@@ -73,14 +76,14 @@ class WriteBack:
 
     def _repair(self, due: Sequence[Due]) -> Iterator[tuple[str, Attempt]]:
         """Learn what the server holds and try again, halving the batch until each refusal has its eye."""
-        outcomes = self._try(due, None, self._only_new)
-        if isinstance(outcomes, dict):
-            yield from outcomes.items()
+        attempts = self._try(due, None, self._only_new)
+        if isinstance(attempts, dict):
+            yield from attempts.items()
         elif len(due) > 1:
             yield from self._repair(due[: len(due) // 2])
             yield from self._repair(due[len(due) // 2 :])
         else:
-            yield from self._last_try(due[0], outcomes).items()
+            yield from self._last_try(due[0], attempts).items()
 
     def _last_try(self, due: Due, failure: Refused | Unavailable) -> dict[str, Attempt]:
         if isinstance(failure, Unavailable):
@@ -130,13 +133,15 @@ class WriteBack:
             there = [r for r in (*write_plan.own_references(eye_id), *exams[eye_id]) if r in found]
             subjects = [found[r]["subject"].get("reference", "") for r in there if "subject" in found[r]]
             patient = subjects[0].rpartition("Patient/")[2] if subjects else ""
-            known[eye_id] = Remote(last.server, 0, patient, {r: version_of(found[r]) for r in there})
+            known[eye_id] = Remote(
+                last.server, patient=patient, versions={r: version_of(found[r]) for r in there}
+            )
         return known
 
     def _write(self, due: Sequence[Due], known: Mapping[str, Remote], only_new: Json) -> dict[str, Attempt]:
         # An eye with no result was erased meanwhile.
-        outcomes: dict[str, Attempt] = {one.eye_id: Delivered(one.remote, sent=False) for one in due}
-        current = results.current(self._db, [id for id in outcomes if self._models or known[id].versions])
+        attempts: dict[str, Attempt] = {one.eye_id: Delivered(one.remote, sent=False) for one in due}
+        current = results.current(self._db, [id for id in attempts if self._models or known[id].versions])
         self._place_devices({version.result.assessment.bundle for version in current.values()})
         matches = self._match(current, only_new)
         copies = self._charts(current, known)
@@ -148,11 +153,11 @@ class WriteBack:
             match = matches[result.patient]
             patient = match.ids[0] if len(match.ids) == 1 else ""
             if result.withdrawn:
-                # It is withdrawn from the chart that it was put in, whatever became of that patient.
+                # A result is withdrawn under the Patient it was written to, even one that was since merged.
                 patient = last.patient or patient
             elif not patient:
                 trouble = match.trouble(resources.patient_identifier(result.patient, self._authorities))
-                outcomes[one.eye_id] = Failed(trouble, Remedy.PARK)
+                attempts[one.eye_id] = Failed(trouble, Remedy.PARK)
             if patient:
                 if one.revisions > version.number - last.result:  # a resend
                     last = msgspec.structs.replace(last, digests={})
@@ -165,21 +170,25 @@ class WriteBack:
 
         entries = {
             reference: put(reference, resource, known[eye_id].versions.get(reference), only_new)
-            for eye_id, (packed, _) in plans.items()
-            for reference, resource in packed.writes.items()
+            for eye_id, (plan, _) in plans.items()
+            for reference, resource in plan.writes.items()
         }
-        entries |= self._retractions(
-            {r for packed, _ in plans.values() for r in packed.strays} - entries.keys()
-        )
+        entries |= self._retractions({r for plan, _ in plans.values() for r in plan.strays} - entries.keys())
         # One order for every writer, so that two transactions cannot deadlock on the server.
         written = transactions.write(self._client, [entries[reference] for reference in sorted(entries)])
-        for eye_id, (packed, patient) in plans.items():
-            versions = {r: known[eye_id].versions[r] for r in packed.unchanged} | {
-                r: written[r] for r in packed.writes
+        for eye_id, (plan, patient) in plans.items():
+            versions = {r: known[eye_id].versions[r] for r in plan.unchanged} | {
+                r: written[r] for r in plan.writes
             }
-            remote = Remote(self._client.url, current[eye_id].number, patient, versions, packed.digests)
-            outcomes[eye_id] = Delivered(msgspec.to_builtins(remote), sent=bool(packed.writes))
-        return outcomes
+            remote = Remote(
+                self._client.url,
+                result=current[eye_id].number,
+                patient=patient,
+                versions=versions,
+                digests=plan.digests,
+            )
+            attempts[eye_id] = Delivered(msgspec.to_builtins(remote), sent=bool(plan.writes))
+        return attempts
 
     def _place_devices(self, bundles: set[str]) -> None:
         with self._device_lock:

@@ -91,7 +91,10 @@ def plan_writes(
     ]
     strays = [r for r in known.versions if r.startswith("Observation/") and r not in digests]
     return WritePlan(
-        {_reference(resource): tagged(resource) for resource in every}, unchanged, digests, strays
+        writes={_reference(resource): tagged(resource) for resource in every},
+        unchanged=unchanged,
+        digests=digests,
+        strays=strays,
     )
 
 

@@ -19,9 +19,9 @@ from gateway.runtime.outbound import Unavailable
 from gateway.settings import Section, Settings
 from gateway.terminology import codes
 
-# The note that a notification without a payload leaves for the follower.
-NUDGE = "follower-nudged"
-# One failure answers for every reference of the messages that come just after it.
+# The note that a notification without a payload leaves to ask for a poll at once.
+POLL_REQUEST = "follower-nudged"
+# After a failed lookup, the server is taken to be down for this long, so that messages do not each wait.
 _REST_SECONDS = 5
 _SEND_DELETES = "http://hapifhir.io/fhir/StructureDefinition/subscription-send-delete-messages"
 
@@ -99,7 +99,7 @@ class Hospital:
             wanted = {
                 "resourceType": "Subscription",
                 "status": "requested",
-                # Servers hide the header, so this is how a new token shows.
+                # Servers hide the header, so its digest here shows when the token has changed.
                 "reason": f"Isopter reads eye exams ({stable_id(criteria, token)[:8]})",
                 "criteria": criteria,
                 "channel": {
@@ -130,6 +130,5 @@ class Hospital:
 
 def from_server(hospital: Hospital | None, method: str = "", url: str = "") -> Request:
     """With no server configured, what a hook brings is still kept apart from what is sent directly."""
-    return Request(
-        Route.SERVER, hospital.base if hospital else "https://hook.invalid/", "FHIR server", method, url
-    )
+    base = hospital.base if hospital else "https://hook.invalid/"
+    return Request(Route.SERVER, base=base, sender="FHIR server", method=method, url=url)

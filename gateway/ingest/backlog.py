@@ -33,7 +33,7 @@ class Tally(Struct):
 
 
 class Import:
-    """`unchosen` is the default authority, if nobody has chosen it."""
+    """`unchosen` is the default authority if the user has not set one, and otherwise None."""
 
     def __init__(self, db: Database, readers: Readers, unchosen: str | None = None) -> None:
         self.tally = Tally()

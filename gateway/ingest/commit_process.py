@@ -8,7 +8,6 @@ A thread would compete with the listener for the GIL, and leave a second core id
 """
 
 import asyncio
-import gc
 import logging
 import select
 import sys
@@ -78,14 +77,13 @@ def main() -> None:
     db = Database(settings_from_parent())
     decode = msgspec.msgpack.Decoder(list[MessageRows]).decode
     requests = Connection(0, writable=False)
-    gc.freeze()
     print(flush=True)  # ready
     while True:
         # Whatever came during the last commit is committed together.
         groups = [decode(requests.recv_bytes())]
         while len(groups) < _MOST_GROUPS and select.select([requests], [], [], 0)[0]:
             groups.append(decode(requests.recv_bytes()))
-        receipts = iter(record.file(db, list(chain(*groups))))
+        receipts = iter(record.commit_rows(db, list(chain(*groups))))
         sys.stdout.buffer.write(_encode_lines([list(islice(receipts, len(group))) for group in groups]))
         sys.stdout.flush()
 

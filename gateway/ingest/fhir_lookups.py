@@ -1,4 +1,4 @@
-"""The sources of a live message: what was sent earlier, Isopter's own patients, and the hospital's server."""
+"""Resolving a live message's references: from earlier messages, Isopter's patients or the FHIR server."""
 
 import re
 from datetime import UTC, datetime, timedelta

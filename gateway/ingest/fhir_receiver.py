@@ -1,4 +1,12 @@
-"""Taking a live message: what to store, what to keep for later messages, and what became of each entry."""
+"""Receiving a live FHIR message: its arrival, the resources kept for later messages, and each entry's result.
+
+- An arrival's body holds the original and every resource that was looked up for it, so that a replay needs
+  neither the database nor the hospital's server.
+- The last version of each resource is kept, in the same commit as its message. No older one replaces it.
+- A refused entry leaves the earlier version standing.
+- A message that is held for a missing reference is read again when that resource arrives, and at growing
+  intervals. It keeps its first place in the order of writes.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -52,11 +60,11 @@ class EntryResult:
 
 @dataclass
 class Received:
-    """It holds no view of the original, which may be large."""
+    """A message once it is read. It keeps no reference to the original bytes, which may be large."""
 
     arrival: Arrival | None  # None for what the hospital's server has that is none of Isopter's business
     bundle: str
-    outcomes: list[EntryResult]
+    entries: list[EntryResult]
     kept: tuple[StoredResource, ...] = ()  # where there is no arrival to carry them
     unreachable: bool = False
 
@@ -74,43 +82,50 @@ class Receiver:
         fetched: dict[str, ResolvedResource | None] | None = None,
         first_writes: dict[str, Write] | None = None,
     ) -> Received:
-        """Stores nothing. It may wait for the database and for the hospital's server."""
+        """Read a message, and store nothing. It may wait for the database and for the hospital's server."""
         fetched = {} if fetched is None else fetched
         lookups = Lookups(
-            self._db, self._authorities, self.hospital, fetched, request.site, first_writes or {}
+            self._db,
+            self._authorities,
+            self.hospital,
+            fetched,
+            site=request.site,
+            first_writes=first_writes or {},
         )
-        taken = self._read(
+        received = self._read(
             IncomingMessage(self._settings, request, original, lookups), lookups, origin, first_writes
         )
-        if taken.arrival:
-            taken.arrival.body = pack(taken.arrival.body, original)
-        return taken
+        if received.arrival:
+            received.arrival.body = pack(received.arrival.body, original)
+        return received
 
     def _read(
         self, message: IncomingMessage, lookups: Lookups, origin: str, first_writes: dict[str, Write] | None
     ) -> Received:
-        """The arrival's body is only its first line, until the message has let go of the original."""
+        """The arrival's body is only its header line: `take` appends the original once `message` is freed."""
         reading = message.reading()
         addresses = _addresses(message.entries)
         kept: list[StoredResource] = []
-        outcomes = []
+        entries = []
         for entry in message.entries:
-            outcome, rows = _settle(entry, message, lookups, addresses)
-            outcomes.append(outcome)
+            result, rows = _entry_result(entry, message, lookups, addresses)
+            entries.append(result)
             kept += rows
         if message.request.route is Route.SERVER and not first_writes:
-            if self._about_strangers(message):
-                return Received(None, message.bundle, outcomes)
+            if self._about_unknown_patients(message):
+                return Received(None, message.bundle, entries)
             if reading.state is State.SKIPPED:
-                return Received(None, message.bundle, outcomes, tuple(kept))
+                return Received(None, message.bundle, entries, kept=tuple(kept))
         awaits = tuple(lookups.missed) if reading.problems else ()
         arrival = Arrival(Format.FHIR, message.first_line(), reading, origin, kept=tuple(kept), awaits=awaits)
-        return Received(arrival, message.bundle, outcomes, unreachable=lookups.unreachable)
+        return Received(arrival, message.bundle, entries, unreachable=lookups.unreachable)
 
     def store(self, batch: Sequence[Received], backlog: bool = False) -> int:
         """Commit without the intake. Returns how many messages were new."""
-        receipts = record.commit(self._db, [taken.arrival for taken in batch if taken.arrival], backlog)
-        resources.keep(self._db, [row for taken in batch for row in taken.kept], {})
+        receipts = record.commit(
+            self._db, [received.arrival for received in batch if received.arrival], backlog
+        )
+        resources.keep(self._db, [row for received in batch for row in received.kept], {})
         return sum(not receipt.duplicate for receipt in receipts)
 
     def read_again(self) -> bool:
@@ -119,8 +134,8 @@ class Receiver:
         if waiting is None:
             return False
         header, original = unpack(waiting.body)
-        taken = self.take(header.request, original, first_writes=header.writes)
-        arrival, number = taken.arrival, waiting.message_id
+        received = self.take(header.request, original, first_writes=header.writes)
+        arrival, number = received.arrival, waiting.message_id
         kept: tuple[StoredResource, ...] = ()
         # An unchanged body that reads well was repacked by a worker that stopped just afterwards.
         news = arrival and (arrival.body != waiting.body or not arrival.reading.problems)
@@ -129,12 +144,12 @@ class Receiver:
             kept = arrival.kept
         # The pause doubles, since the hospital's server never says when it has what was missing.
         age = (datetime.now(UTC) - waiting.received).total_seconds()
-        pause = min(age, _OUTAGE_RETRY_SECONDS) if taken.unreachable else age
+        pause = min(age, _OUTAGE_RETRY_SECONDS) if received.unreachable else age
         awaits = {number: arrival.awaits if arrival else ()}
         resources.keep(self._db, kept, awaits, max(pause, resources.FIRST_RETRY_SECONDS))
         return True
 
-    def _about_strangers(self, message: IncomingMessage) -> bool:
+    def _about_unknown_patients(self, message: IncomingMessage) -> bool:
         """Most of a hospital's patients have never been to the eye clinic."""
         if any(entry.kind != "Patient" or entry.method == "DELETE" for entry in message.entries):
             return False
@@ -144,39 +159,39 @@ class Receiver:
         return not resources.known_patients(self._db, ids)
 
 
-def _settle(
+def _entry_result(
     entry: Entry, message: IncomingMessage, lookups: Lookups, addresses: dict[bytes, bytes]
 ) -> tuple[EntryResult, list[StoredResource]]:
     address = entry.address
-    outcome = EntryResult(entry.problem, entry.skipped if not entry.facts else "")
+    result = EntryResult(entry.problem, entry.skipped if not entry.facts else "")
     if address is None or (entry.skipped and not entry.facts and entry.kind != "Observation"):
-        return outcome, []
+        return result, []
     earlier, write = lookups.kept(address), message.writes.get(address)
     row = StoredResource(
-        address,
-        entry.patient.id if entry.patient else None,
-        (write and write.written) or UNDATED,
-        message.digests.get(address, b""),
-        msgspec.json.encode(entry.filed),
-        b"",
+        reference=address,
+        patient_id=entry.patient.id if entry.patient else None,
+        written=(write and write.written) or UNDATED,
+        digest=message.digests.get(address, b""),
+        filed=msgspec.json.encode(entry.filed),
+        content=b"",
     )
     if entry.problem or message.refused:
-        return outcome, _refused(entry, row, earlier, addresses, message.refused)
+        return result, _refused(entry, row, earlier, addresses, message.refused)
     if entry.skipped:
         row.content = PASSED_OVER if entry.kind == "Observation" else None
-        return outcome, [row]
+        return result, [row]
     if entry.resource is None:
-        # It stays theirs, so that erasing the patient finds it.
+        # A deleted resource keeps its patient, so that erasing the patient finds it.
         row.patient_id = row.patient_id or (earlier.patient_id if earlier else None)
-        return outcome, [row] if earlier else []
+        return result, [row] if earlier else []
     row.content = _content(entry.resource, address, addresses)
-    outcome.address, outcome.created = address, not (earlier and earlier.content)
+    result.address, result.created = address, not (earlier and earlier.content)
     if earlier and earlier.written > row.written:
         # A create that comes again, after an update or a delete.
-        outcome.created, outcome.since = False, "updated" if earlier.content else "deleted"
-        return outcome, []
-    outcome.content = row.content
-    return outcome, [] if row == earlier else [row, *_memberships(row)]
+        result.created, result.since = False, "updated" if earlier.content else "deleted"
+        return result, []
+    result.content = row.content
+    return result, [] if row == earlier else [row, *_memberships(row)]
 
 
 def _refused(
@@ -186,7 +201,7 @@ def _refused(
     addresses: dict[bytes, bytes],
     in_transaction: bool,
 ) -> list[StoredResource]:
-    """The earlier version stands, but a resend must find this one's place again."""
+    """The earlier version stands. The refused one's time and digest are kept, so that a resend is known."""
     row.filed, row.content = (earlier.filed, earlier.content) if earlier else (_NOTHING_FILED, None)
     row.patient_id = (earlier and earlier.patient_id) or row.patient_id
     waits = entry.problem and entry.problem.code in ("required", "not-found") and not in_transaction
@@ -198,7 +213,7 @@ def _refused(
 
 
 def _addresses(entries: list[Entry]) -> dict[bytes, bytes]:
-    """Where each thing that the message names in its own terms can be found from now on."""
+    """The stored address for each fullUrl or temporary id in the message."""
     addresses: dict[bytes, bytes] = {}
     for entry in entries:
         if entry.address and entry.resource and entry.resource.name is None:
@@ -226,8 +241,11 @@ def _memberships(group: StoredResource) -> Iterator[StoredResource]:
     with suppress(Fault):
         for reference in observations.member_references(Resource(content)):
             if member := located(reference, base):
-                address = GROUP_OF + "".join(member)
-                now = datetime.now(UTC)
                 yield StoredResource(
-                    address, group.patient_id, now, b"", _NOTHING_FILED, group.reference.encode()
+                    reference=GROUP_OF + "".join(member),
+                    patient_id=group.patient_id,
+                    written=datetime.now(UTC),
+                    digest=b"",
+                    filed=_NOTHING_FILED,
+                    content=group.reference.encode(),
                 )

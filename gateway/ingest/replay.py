@@ -33,7 +33,7 @@ class Change(Struct):
     facts_removed: int
 
     @property
-    def outcome(self) -> str:
+    def transition(self) -> str:
         before = self.message.state
         return (
             f"still {before}, but differently" if before is self.state else f"from {before} to {self.state}"
@@ -42,7 +42,7 @@ class Change(Struct):
     def __str__(self) -> str:
         facts = f"{self.facts_added} facts added, {self.facts_removed} removed"
         name = f"message {self.message.id} ({self.message.sender})"
-        return f"{name}: {self.outcome}; {facts}. {self.cause}".strip()
+        return f"{name}: {self.transition}; {facts}. {self.cause}".strip()
 
 
 class Step(Struct):
@@ -105,17 +105,20 @@ class Replay:
                 marks = {message_rows.encode_fact(fact) for fact in reading.facts if isinstance(fact, Unread)}
                 if old == new - marks:
                     continue
-            cause = message_rows.outcome(reading)["cause"]
+            cause = message_rows.reading_columns(reading)["cause"]
             if (old, message.state, message.cause) != (new, reading.state, cause):
                 readings[message.id] = reading
-                changes.append(Change(message, reading.state, cause, len(new - old), len(old - new)))
+                added, removed = len(new - old), len(old - new)
+                changes.append(
+                    Change(message, reading.state, cause, facts_added=added, facts_removed=removed)
+                )
         if readings and not self._dry_run:
             record.replace(self._db, readings, backlog=self.total > _BATCH)
         return Step(len(batch), len(batch) - len(bodies), changes)
 
 
 def note_settings(db: Database, settings: Settings) -> None:
-    """As a gateway starts: which of the settings that steer the readers it has."""
+    """Record which of the readers' settings this gateway has, for `check_settings`."""
     notes.put(db, _GATEWAYS_SETTINGS, sorted(_reading_settings(settings)))
 
 
@@ -130,7 +133,7 @@ def check_settings(db: Database, settings: Settings) -> None:
 
 
 def _reading_settings(settings: Settings) -> dict[str, object]:
-    """Those that are not at their defaults."""
+    """The settings that change how a message is read, where they are not at their defaults."""
     shared = {"mappings_dir", "timezone", "authorities", "default_authority"}
     sections = (
         (settings, shared),

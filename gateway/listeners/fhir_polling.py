@@ -1,4 +1,11 @@
-"""Fetching from the hospital's server: what has changed, and a patient's earlier exams."""
+"""Polling the hospital's FHIR server for what has changed, and for a new patient's earlier exams.
+
+- Each resource type has a cursor in the database, which moves only after a page is stored.
+- Each search starts a little before its cursor, and a version that is already stored is passed over. So
+  repeating a poll is harmless.
+- A cursor never passes the time at which its search began, by the server's clock where the server states it.
+- A deletion is believed only if reading the resource confirms it.
+"""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
@@ -32,7 +39,7 @@ class Poller:
         self._since = since
 
     def start(self) -> None:
-        """Fix where following begins, even if the server cannot be reached yet."""
+        """Set the first cursors, even if the server cannot be reached yet."""
         for kind in FOLLOWED:
             # What was deleted before now was never fetched.
             for name, since in (kind, self._since), (f"{kind}/_history", datetime.now(UTC)):

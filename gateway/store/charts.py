@@ -16,7 +16,7 @@ _WANTED: sa.BindParameter[list[str]] = sa.bindparam("ids", expanding=True)
 _OWN = sa.select(*facts.c["message_id", "fact"]).where(facts.c.patient_id.in_(_WANTED))
 _other = facts.alias("other")
 # Corrections filed under other patients, which may have taken an exam from these.
-_RIVALS = (
+_CORRECTIONS_ELSEWHERE = (
     sa.select(*_other.c["message_id", "fact"])
     .join_from(facts, _other, _other.c.key == facts.c.key)
     .where(facts.c.patient_id.in_(_WANTED), _other.c.patient_id != facts.c.patient_id)
@@ -38,22 +38,18 @@ def load(db: Database, patient_ids: Collection[str]) -> dict[str, Chart]:
             wanted = {
                 p.id for fact in batch if isinstance(fact, Merge) for p in (fact.patient, fact.into)
             } - loaded
-        found += [fact for fact in _facts(connection, _RIVALS, loaded) if fact.patient.id not in loaded]
+        found += [
+            fact
+            for fact in _facts(connection, _CORRECTIONS_ELSEWHERE, loaded)
+            if fact.patient.id not in loaded
+        ]
     charts = {chart.id: chart for chart in fold(found).values()}
     return {patient_id: chart for patient_id, chart in charts.items() if patient_id in loaded}
 
 
 def patient_ids(db: Database, batch: int = 500) -> Iterator[list[str]]:
-    """Every stored identifier, a batch at a time, with no transaction left open between batches."""
-    last = ""
-    while True:
-        with db.read() as connection:
-            query = sa.select(patients.c.id).where(patients.c.id > last).order_by(patients.c.id).limit(batch)
-            ids = list(connection.scalars(query))
-        if not ids:
-            return
-        yield ids
-        last = ids[-1]
+    """Every stored identifier, a batch at a time."""
+    return db.pages(patients.c.id, batch)
 
 
 def stored_histories(db: Database) -> list[tuple[str, History]]:

@@ -118,6 +118,17 @@ class Database:
             connection.execute(update.values({column: sa.bindparam("content")}), {"content": content})
             connection.detach()  # libpq never shrinks its buffer
 
+    def pages(self, key: sa.Column[str], size: int, *where: sa.ColumnElement[bool]) -> Iterator[list[str]]:
+        """A column's values in order, a page at a time, with no transaction left open between pages."""
+        query, last = sa.select(key).where(*where).order_by(key).limit(size), ""
+        while True:
+            with self.read() as connection:
+                page = list(connection.scalars(query.where(key > last)))
+            if not page:
+                return
+            yield page
+            last = page[-1]
+
     def insert(self, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
         return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
 

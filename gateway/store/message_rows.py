@@ -35,7 +35,7 @@ class FactRow(TypedDict):
 
 class MessageRows(Struct, array_like=True):
     digest: bytes
-    outcome: dict[str, str]
+    reading: dict[str, str]  # the message's columns that a replay may change
     message: dict[str, Any]  # its other columns
     facts: list[FactRow]
     kept: tuple[StoredResource, ...]
@@ -44,21 +44,21 @@ class MessageRows(Struct, array_like=True):
 
 def rows_of(arrival: Arrival) -> MessageRows:
     return MessageRows(
-        sha256(arrival.body).digest()[:16],
-        outcome(arrival.reading),
-        {
+        digest=sha256(arrival.body).digest()[:16],
+        reading=reading_columns(arrival.reading),
+        message={
             "format": str(arrival.format),
             "origin": text(arrival.origin),
             "reply": arrival.reply,
             "body": arrival.body,
         },
-        fact_rows(arrival.reading.facts),
-        arrival.kept,
-        arrival.awaits,
+        facts=fact_rows(arrival.reading.facts),
+        kept=arrival.kept,
+        awaits=arrival.awaits,
     )
 
 
-def outcome(reading: Reading) -> dict[str, str]:
+def reading_columns(reading: Reading) -> dict[str, str]:
     return {
         "sender": text(reading.sender),
         "control_id": text(reading.control_id),

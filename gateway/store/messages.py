@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from datetime import datetime
 
+import msgspec
 import sqlalchemy as sa
 from msgspec import Struct
 
@@ -41,7 +42,9 @@ class Message(Struct):
     size: int | None  # None once the body has expired or been erased
 
 
-_SUMMARY = sa.select(*messages.c[Message.__struct_fields__[:-1]], sa.func.length(messages.c.body))
+_SUMMARY = sa.select(
+    *messages.c[Message.__struct_fields__[:-1]], sa.func.length(messages.c.body).label("size")
+)
 
 
 def numbered(number: str) -> sa.Select[str]:
@@ -55,8 +58,7 @@ def find(db: Database, selection: Selection, most: int, after: int = 0) -> list[
     """Oldest first."""
     query = _SUMMARY.where(*conditions(selection), messages.c.id > after).order_by(messages.c.id).limit(most)
     with db.read() as connection:
-        rows = connection.execute(query).all()
-    return [Message(*row[:2], Format(row.format), *row[3:7], State(row.state), *row[8:]) for row in rows]
+        return msgspec.convert(connection.execute(query).all(), list[Message], from_attributes=True)
 
 
 def extent(db: Database, selection: Selection, after: int = 0) -> tuple[int, int]:

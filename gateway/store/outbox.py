@@ -1,7 +1,13 @@
-"""The outbox: a row for each eye and destination, which waits while the far side is behind."""
+"""The outbox: a queue with one row for each eye and destination.
+
+- A row waits while its revision is ahead of the one delivered. It holds no result: the newest is sent.
+- A result and its row are written in one commit, so no result can be stored and never queued.
+- Only a worker that still holds the lease can record an attempt.
+- An outage counts as no attempt, so it parks nothing however long it lasts.
+"""
 
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from enum import Enum, auto
 from functools import cache
@@ -44,19 +50,19 @@ def queue_for(destination: Destination) -> Queue:
 
 
 def settle(
-    db: Database, destination: Destination, lease: Lease, outcomes: Mapping[str, Attempt], not_before: float
+    db: Database, destination: Destination, lease: Lease, attempted: Mapping[str, Attempt], not_before: float
 ) -> None:
     """End a lease. What was put off, or never tried because of an outage, waits until `not_before`."""
     waiting = queue_for(destination)
     with db.write() as connection:
         held = waiting.held(connection, lease)
-        mine = {eye_id: outcome for eye_id, outcome in outcomes.items() if eye_id in held}
-        done = {eye_id: {"remote": o.remote} for eye_id, o in mine.items() if isinstance(o, Delivered)}
+        leased = {eye_id: attempt for eye_id, attempt in attempted.items() if eye_id in held}
+        done = {eye_id: {"remote": o.remote} for eye_id, o in leased.items() if isinstance(o, Delivered)}
         waiting.finish(connection, lease, done)
-        for eye_id, outcome in mine.items():
-            if isinstance(outcome, Failed):
-                cause = message_rows.text(outcome.cause, 1000)
-                if outcome.remedy is Remedy.WAIT:
+        for eye_id, attempt in leased.items():
+            if isinstance(attempt, Failed):
+                cause = message_rows.text(attempt.cause, 1000)
+                if attempt.remedy is Remedy.WAIT:
                     unchanged = {
                         "attempts": lease.rows[eye_id].attempts,
                         "not_before": not_before,
@@ -64,34 +70,30 @@ def settle(
                     }
                     connection.execute(_update(destination, [eye_id]).values(unchanged))
                 else:
-                    waiting.fail(connection, lease, {eye_id: cause}, park=outcome.remedy is Remedy.PARK)
-        if untried := lease.rows.keys() - outcomes.keys():
+                    waiting.fail(connection, lease, {eye_id: cause}, park=attempt.remedy is Remedy.PARK)
+        if untried := lease.rows.keys() - attempted.keys():
             waiting.release(connection, untried & held, not_before)
-            # A server that hangs outlasts leases, and each new claim counts an attempt. None is deserved.
+            # A server that hangs outlasts leases, and each new claim counts an attempt. Undo those counts.
             lost = _update(destination, untried - held).where(outbox.c.not_before != PARKED)
             connection.execute(lost.values(attempts=0))
 
 
 def resend(db: Database, patient_ids: Collection[str] | None = None, dry_run: bool = False) -> int:
     """Queue again all that was ever queued, or these patients' results. Returns how many deliveries."""
-    query = sa.select(outbox.c.eye_id.label("id"))
-    if patient_ids is not None:
-        query = query.where(
-            outbox.c.eye_id.in_(sa.select(eyes.c.id).where(eyes.c.patient_id.in_(patient_ids)))
-        )
-    count = 0
+    theirs = outbox.c.eye_id.in_(sa.select(eyes.c.id).where(eyes.c.patient_id.in_(patient_ids or ())))
+    chosen, count = sa.true() if patient_ids is None else theirs, 0
     for destination in Destination:
-        for rows in _batches(db, query.where(outbox.c.destination == destination.value), outbox.c.eye_id):
-            count += len(rows)
+        for eye_ids in db.pages(outbox.c.eye_id, _BATCH, chosen, outbox.c.destination == destination.value):
+            count += len(eye_ids)
             if not dry_run:
-                _queue(db, destination, [row.id for row in rows])
+                _queue(db, destination, eye_ids)
     return count
 
 
 def queue_all(db: Database, destination: Destination) -> None:
     """Queue every stored result, for a destination that is new or has changed."""
-    for rows in _batches(db, sa.select(eyes.c.id), eyes.c.id):
-        _queue(db, destination, [row.id for row in rows])
+    for eye_ids in db.pages(eyes.c.id, _BATCH):
+        _queue(db, destination, eye_ids)
 
 
 def queue_missed(db: Database, destination: Destination, since: datetime) -> None:
@@ -114,19 +116,8 @@ def _update(destination: Destination, eye_ids: Collection[str]) -> sa.Update:
     )
 
 
-def _batches(db: Database, query: sa.Select[Any], key: sa.Column[str]) -> Iterator[Sequence[sa.Row[Any]]]:
-    last = ""
-    while True:
-        with db.read() as connection:
-            rows = connection.execute(query.where(key > last).order_by(key).limit(_BATCH)).all()
-        if not rows:
-            return
-        yield rows
-        last = rows[-1].id
-
-
 def _queue(db: Database, destination: Destination, eye_ids: Sequence[str]) -> None:
-    """As backlog, which today's results overtake."""
+    """They are queued as backlog, so that today's results go first."""
     insert = db.insert(outbox)
     raised = queue.raised(outbox, outbox.c.delivered, insert.excluded.changed, insert.excluded.backlog)
     row = {"destination": destination.value, "revision": 1, "backlog": 1, "changed": time.time()}

@@ -41,7 +41,13 @@ def listing(db: Database, work: Work, most: int = 200) -> list[Parked]:
         if work is Work.MESSAGE:
             waiting = sa.select(*messages.c["id", "received", "sender", "control_id", "cause"]).where(HELD)
             return [
-                Parked(work, str(row.id), row.received, f"{row.sender} {row.control_id}".strip(), row.cause)
+                Parked(
+                    work,
+                    str(row.id),
+                    since=row.received,
+                    about=f"{row.sender} {row.control_id}".strip(),
+                    cause=row.cause,
+                )
                 for row in connection.execute(waiting.order_by(messages.c.id).limit(most))
             ]
         query: sa.Select[*tuple[Any, ...]]
@@ -54,7 +60,14 @@ def listing(db: Database, work: Work, most: int = 200) -> list[Parked]:
             query = query.join(patients, patients.c.id == eyes.c.patient_id)
             query = query.where(_PARKED_DELIVERY).order_by(outbox.c.changed)
         return [
-            Parked(work, key, datetime.fromtimestamp(changed, UTC), number, cause or "", patient_id)
+            Parked(
+                work,
+                key,
+                since=datetime.fromtimestamp(changed, UTC),
+                about=number,
+                cause=cause or "",
+                patient_id=patient_id,
+            )
             for key, changed, number, cause, patient_id in connection.execute(query.limit(most))
         ]
 

@@ -1,4 +1,11 @@
-"""Writing to the record: a message, its facts and "this patient changed" go in one commit."""
+"""Writing to the record.
+
+- A message, its facts and "this patient changed" go in one commit.
+- A body is stored once, by its digest. A resend gets the first message's id.
+- Whenever facts are added or removed, each patient that they name is queued for assessment. So is the
+  patient of any report that a correction among them may replace.
+- Rows are written in the order of their keys, so that two gateways cannot deadlock.
+"""
 
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -18,7 +25,7 @@ from gateway.store.message_rows import (
     MessageRows,
     decode_fact,
     fact_rows,
-    outcome,
+    reading_columns,
     rows_of,
 )
 from gateway.store.schema import facts, messages, patients
@@ -30,19 +37,19 @@ _INSERT_FACT = facts.insert()
 
 def commit(db: Database, arrivals: Sequence[Arrival], backlog: bool = False) -> list[Receipt]:
     """Store the arrivals durably, all or none. A body that is already stored is not stored again."""
-    return file(db, [rows_of(arrival) for arrival in arrivals], backlog)
+    return commit_rows(db, [rows_of(arrival) for arrival in arrivals], backlog)
 
 
-def file(db: Database, filings: Sequence[MessageRows], backlog: bool = False) -> list[Receipt]:
-    if not filings:
+def commit_rows(db: Database, group: Sequence[MessageRows], backlog: bool = False) -> list[Receipt]:
+    if not group:
         return []
     unique: dict[bytes, MessageRows] = {}
-    for one in filings:
+    for one in group:
         unique.setdefault(one.digest, one)
     now = datetime.now(UTC)
     # Sorted, so that two gateways that get the same messages cannot deadlock.
     order = unique if db.is_sqlite else sorted(unique)
-    rows = [{"digest": key, "received": now, **unique[key].outcome, **unique[key].message} for key in order]
+    rows = [{"digest": key, "received": now, **unique[key].reading, **unique[key].message} for key in order]
     large = {}
     for new in rows:
         if len(new["body"]) > _LARGE_BYTES:
@@ -60,15 +67,15 @@ def file(db: Database, filings: Sequence[MessageRows], backlog: bool = False) ->
             )
             for row in connection.execute(known.where(messages.c.digest.in_(unique.keys() - fresh))):
                 ids[row.digest], one = row.id, unique[row.digest]
-                # A resend after a mapping was fixed is about to be ACKed as read, so it must be.
-                if row.kept and one.outcome["state"] == State.READ and row.state != State.READ:
-                    reread[row.id], added[row.id] = one.outcome, one.facts
-        _add_facts(db, connection, added, backlog, _forget(connection, reread))
+                # A held message that is resent under a fixed mapping gets an AA, so its facts must be stored.
+                if row.kept and one.reading["state"] == State.READ and row.state != State.READ:
+                    reread[row.id], added[row.id] = one.reading, one.facts
+        _add_facts(db, connection, added, backlog, _drop_facts(connection, reread))
         if linked := [(ids[digest], one) for digest, one in unique.items() if one.kept or one.awaits]:
             awaits = {number: one.awaits for number, one in linked if one.awaits}
             resources.write(db, connection, [row for _, one in linked for row in one.kept], awaits)
     receipts = []
-    for one in filings:
+    for one in group:
         receipts.append(Receipt(ids[one.digest], one.digest not in fresh))
         fresh.discard(one.digest)
     return receipts
@@ -80,7 +87,7 @@ def replace(db: Database, readings: Mapping[int, Reading], backlog: bool = True)
         # An erasure may have come between the reading and now.
         kept = sa.select(messages.c.id).where(messages.c.id.in_(readings), messages.c.body.is_not(None))
         numbers = connection.scalars(kept.order_by(messages.c.id).with_for_update()).all()
-        stale = _forget(connection, {number: outcome(readings[number]) for number in numbers})
+        stale = _drop_facts(connection, {number: reading_columns(readings[number]) for number in numbers})
         _add_facts(db, connection, {n: fact_rows(readings[n].facts) for n in numbers}, backlog, stale)
 
 
@@ -98,13 +105,13 @@ def touch(connection: sa.Connection, patient_ids: Collection[str], backlog: bool
         connection.execute(patients.update().where(patients.c.id.in_(list(patient_ids))).values(raised))
 
 
-def _forget(connection: sa.Connection, outcomes: Mapping[int, dict[str, str]]) -> list[FactRow]:
-    """Record the messages' new outcomes, and remove and return their old facts."""
-    if not outcomes:
+def _drop_facts(connection: sa.Connection, readings: Mapping[int, dict[str, str]]) -> list[FactRow]:
+    """Record how the messages now read, and remove and return their old facts."""
+    if not readings:
         return []
-    rows = [{"number": number} | outcomes[number] for number in sorted(outcomes)]
+    rows = [{"number": number} | readings[number] for number in sorted(readings)]
     connection.execute(messages.update().where(messages.c.id == sa.bindparam("number")), rows)
-    removed = facts.delete().where(facts.c.message_id.in_(outcomes)).returning(facts.c.fact)
+    removed = facts.delete().where(facts.c.message_id.in_(readings)).returning(facts.c.fact)
     return fact_rows(map(decode_fact, connection.scalars(removed)))
 
 

@@ -1,4 +1,4 @@
-"""The FHIR resources that were sent, the messages that wait for one, and the follower's bookkeeping."""
+"""The FHIR resources that were sent, the messages that wait for one, and the state of polling."""
 
 import time
 from collections.abc import Collection, Mapping
@@ -35,11 +35,11 @@ class Waiting(Struct):
 def get(db: Database, address: str) -> StoredResource | None:
     with db.read() as connection:
         row = connection.execute(_KEPT, {"address": address}).first()
-    return StoredResource(*row) if row else None
+    return StoredResource(**row._asdict()) if row else None
 
 
 def last_written(db: Database, addresses: Collection[str]) -> dict[str, datetime]:
-    """Of those that are kept and not deleted."""
+    """When each of these resources was last written, if it is kept and not deleted."""
     c = fhir_resources.c
     query = sa.select(c.reference, c.written).where(
         c.reference.in_(addresses), c.content.is_distinct_from(b"")
@@ -98,7 +98,7 @@ def next_waiting(db: Database, lease_seconds: float) -> Waiting | None:
             if row := connection.execute(held).first():
                 leased = fhir_awaited.update().values(not_before=time.time() + lease_seconds)
                 connection.execute(leased.where(c.message_id == message_id))
-                return Waiting(*row)
+                return Waiting(message_id=row.id, received=row.received, body=row.body)
             connection.execute(fhir_awaited.delete().where(c.message_id == message_id))
 
 
@@ -128,19 +128,19 @@ def backfilled(db: Database, patient_id: str) -> None:
 
 
 def lease(db: Database, name: str, holder: str, seconds: float) -> bool:
-    """Take or renew a turn that only one worker may have."""
+    """Take or renew a lease that only one worker may hold."""
     note = sa.select(notes.c.value).where(notes.c.name == name)
     mine = {"holder": holder, "until": time.time() + seconds}
 
-    def taken(value: Mapping[str, object] | None) -> bool:
+    def held_by_another(value: Mapping[str, object] | None) -> bool:
         return value is not None and value["holder"] != holder and float(str(value["until"])) > time.time()
 
     with db.read() as connection:
-        if taken(connection.scalar(note)):
+        if held_by_another(connection.scalar(note)):
             return False
     with db.write() as connection:
         connection.execute(db.insert(notes).values(name=name, value=mine).on_conflict_do_nothing())
-        if taken(connection.scalar(note.with_for_update())):
+        if held_by_another(connection.scalar(note.with_for_update())):
             return False
         connection.execute(notes.update().where(notes.c.name == name).values(value=mine))
     return True

@@ -33,16 +33,16 @@ class Writer:
 
     def __init__(self, engine: sa.Engine, path: Path) -> None:
         self._engine = engine
-        self._turn_path = path.with_name(path.name + "-turn")
-        self._turn_path.touch(mode=0o600)
-        self._thread = threading.Lock()
+        self._lock_path = path.with_name(path.name + "-turn")
+        self._lock_path.touch(mode=0o600)
+        self._thread_lock = threading.Lock()
         # Both are kept open, since opening them costs as much as storing a message.
-        self._turn_file: Any = None
+        self._lock_file: Any = None
         self._connection: sa.Connection | None = None
 
     @contextmanager
     def transaction(self) -> Iterator[sa.Connection]:
-        with self._turn():
+        with self._locked():
             connection = self._connection = self._connection or self._connect()
             try:
                 with connection.begin():
@@ -55,10 +55,10 @@ class Writer:
                 raise
 
     def close(self) -> None:
-        with self._thread:
-            for kept in filter(None, (self._connection, self._turn_file)):
+        with self._thread_lock:
+            for kept in filter(None, (self._connection, self._lock_file)):
                 kept.close()
-            self._connection = self._turn_file = None
+            self._connection = self._lock_file = None
 
     def _connect(self) -> sa.Connection:
         connection = self._engine.connect()
@@ -66,11 +66,11 @@ class Writer:
         return connection
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        with self._thread:
-            self._turn_file = self._turn_file or self._turn_path.open("rb", buffering=0)
+    def _locked(self) -> Iterator[None]:
+        with self._thread_lock:
+            self._lock_file = self._lock_file or self._lock_path.open("rb", buffering=0)
             try:
-                fcntl.flock(self._turn_file, fcntl.LOCK_EX)
+                fcntl.flock(self._lock_file, fcntl.LOCK_EX)
                 yield
             finally:
-                fcntl.flock(self._turn_file, fcntl.LOCK_UN)
+                fcntl.flock(self._lock_file, fcntl.LOCK_UN)

@@ -51,9 +51,13 @@ def status(db: Database) -> Status:
     # A change that names no eye, such as a merge, still counts as one.
     tested_eyes = sa.case((patients.c.eyes == 3, 2), else_=1)
     with db.read() as connection:
-        pending = _waiting(connection, patients, patients.c.assessed, tested_eyes, now)
+        pending, pending_seconds, parked_eyes = _waiting(
+            connection, patients, patients.c.assessed, tested_eyes, now
+        )
         # Read second: a result leaves the first queue and enters this one in a single commit.
-        undelivered = _waiting(connection, outbox, outbox.c.delivered, sa.literal(1), now)
+        undelivered, undelivered_seconds, parked_deliveries = _waiting(
+            connection, outbox, outbox.c.delivered, sa.literal(1), now
+        )
         query = sa.select(sa.func.count(), sa.func.min(messages.c.id)).where(HELD)
         held, first = connection.execute(query).one()
         since = (
@@ -61,7 +65,18 @@ def status(db: Database) -> Status:
         )
     held_seconds = round((datetime.now(UTC) - since).total_seconds(), 1) if since else 0.0
     workers = [worker for worker in _workers(db) if now - worker.seen < HEARTBEAT_SECONDS * _MISSED_BEATS]
-    return Status(*pending, *undelivered, held, held_seconds, workers, model_bundles.active(db) or "shipped")
+    return Status(
+        pending=pending,
+        oldest_pending_seconds=pending_seconds,
+        parked_eyes=parked_eyes,
+        undelivered=undelivered,
+        oldest_undelivered_seconds=undelivered_seconds,
+        parked_deliveries=parked_deliveries,
+        held=held,
+        oldest_held_seconds=held_seconds,
+        workers=workers,
+        bundle=model_bundles.active(db) or "shipped",
+    )
 
 
 def totals(db: Database) -> Totals:

@@ -120,4 +120,5 @@ def _row(secret: str, name: str, scopes: Iterable[Scope]) -> dict[str, object]:
 
 
 def _token(row: sa.Row[tuple[object, ...]]) -> Token:
-    return Token(row.digest, row.name, frozenset(map(Scope, row.scopes.split())), row.created, row.revoked)
+    scopes = frozenset(map(Scope, row.scopes.split()))
+    return Token(digest=row.digest, name=row.name, scopes=scopes, created=row.created, revoked=row.revoked)

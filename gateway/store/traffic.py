@@ -80,19 +80,17 @@ def senders(db: Database) -> list[Sender]:
         for name in sorted(latest, key=latest.__getitem__, reverse=True)[:MOST_SENDERS]:
             *daily, hour, minute = connection.execute(_COUNTS, _windows(name, times)).one()
             daily[-1] += hour + minute
-            silence = _usual_silence(connection, name, latest[name])
-            found.append(
-                Sender(
-                    name,
-                    latest[name],
-                    minute,
-                    hour + minute,
-                    daily,
-                    silence,
-                    held.get(name, 0),
-                    waiting.get(name, 0),
-                )
+            sender = Sender(
+                name=name,
+                last=latest[name],
+                last_minute=minute,
+                last_hour=hour + minute,
+                daily=daily,
+                usual_silence=_usual_silence(connection, name, latest[name]),
+                held=held.get(name, 0),
+                waiting=waiting.get(name, 0),
             )
+            found.append(sender)
     return found
 
 
@@ -105,7 +103,7 @@ def newest(db: Database, selection: Selection, most: int, before: int | None = N
     # Adding zero stops the planner from walking the whole table, in the order of its ids, for a rare sender.
     number = c.id + sa.literal_column("0") if selection.sender else c.id
     with db.read() as connection:
-        if period := conditions(Selection(selection.since, selection.until)):
+        if period := conditions(Selection(since=selection.since, until=selection.until)):
             ends = sa.select(sa.func.min(c.id), sa.func.max(c.id)).where(*period)
             first, last = connection.execute(ends).one()
             chosen.append(c.id.between(first or 0, last or 0))

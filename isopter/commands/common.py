@@ -31,7 +31,7 @@ def settings(variables: Mapping[str, str] | None = None, /, **options: object) -
 
 
 def database(chosen: "Settings", must_exist: bool = False) -> "Database":
-    """Never the file that a move left behind: an erasure or a backup there would seem to have worked."""
+    """Refuses the SQLite file that a move left behind, where an erasure or a backup would seem to work."""
     from gateway.store import backup
     from gateway.store.database import Database
 

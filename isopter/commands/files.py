@@ -139,7 +139,7 @@ def import_files(
         print("Interrupted. Run the same command again to load the rest.", file=sys.stderr)
         raise typer.Exit(130) from None
     finally:
-        print("\n".join(_outcome(job.tally)))
+        print("\n".join(_summary(job.tally)))
     if job.tally.unnamed:
         errors.notify(
             f"patients were filed under the authority {chosen.default_authority}. Results from a feed that"
@@ -161,7 +161,7 @@ def _write_report(path: Path, assessed: Iterable["Assessed"]) -> None:
         raise IsopterError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def _outcome(tally: "Tally") -> Iterator[str]:
+def _summary(tally: "Tally") -> Iterator[str]:
     yield f"{tally.read:,} new, {tally.known:,} already stored, {tally.held:,} held."
     if tally.revised:
         yield f"{tally.revised:,} of the new rows replace an earlier row of the same eye and date."

@@ -142,7 +142,7 @@ def _run(db: "Database", replay: "Replay", dry_run: bool) -> None:
         return
     if replay.resumes_after:
         typer.echo(f"Resuming after message {replay.resumes_after}; --restart starts again.")
-    outcomes: Counter[str] = Counter()
+    transitions: Counter[str] = Counter()
     changed = 0
     with Progress(
         *Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)
@@ -150,15 +150,15 @@ def _run(db: "Database", replay: "Replay", dry_run: bool) -> None:
         task = progress.add_task("Replaying", total=replay.total)
         for step in replay:
             progress.advance(task, step.messages)
-            outcomes["unchanged"] += step.messages - step.expired - len(step.changes)
-            outcomes["left as read, since the body has expired"] += step.expired
-            outcomes.update(change.outcome for change in step.changes)
+            transitions["unchanged"] += step.messages - step.expired - len(step.changes)
+            transitions["left as read, since the body has expired"] += step.expired
+            transitions.update(change.transition for change in step.changes)
             for change in step.changes[: max(_CHANGES_SHOWN - changed, 0)]:
                 typer.echo(printable(str(change)))
             changed += len(step.changes)
     typer.echo(f"{changed:,} of {replay.total:,} messages {'would change' if dry_run else 'changed'}.")
-    for outcome, count in (+outcomes).most_common():
-        typer.echo(f"  {count:,} {outcome}")
+    for transition, count in (+transitions).most_common():
+        typer.echo(f"  {count:,} {transition}")
     if not dry_run and (held := store.status(db).held):
         typer.echo(f"Still held: {held:,}. `isopter parked list message` gives each cause.")
 
@@ -173,7 +173,7 @@ def _chosen(ids: list[str] | None, everything: bool) -> list[str] | None:
     return ids or None
 
 
-def _all_found(work: Work, ids: list[str] | None, count: int) -> None:
+def _check_all_found(work: Work, ids: list[str] | None, count: int) -> None:
     if ids and (missed := len(set(ids)) - count):
         raise IsopterError(f"{missed} of those ids named nothing parked. See `isopter parked list {work}`.")
 
@@ -217,7 +217,7 @@ def retry(work: Work, ids: Ids = None, everything: Everything = False, data_dir:
         _run(db, run, dry_run=False)
     else:
         typer.echo(f"{count:,} queued again.")
-    _all_found(work, chosen, count)
+    _check_all_found(work, chosen, count)
 
 
 @parked.command()
@@ -230,4 +230,4 @@ def dismiss(work: Work, ids: Ids = None, everything: Everything = False, data_di
     count = store.dismiss(db, work, chosen)
     audit.command(db, f"dismiss-{work}", *store.for_audit(work, chosen, count))
     typer.echo(f"{count:,} dismissed.")
-    _all_found(work, chosen, count)
+    _check_all_found(work, chosen, count)

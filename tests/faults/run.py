@@ -16,10 +16,10 @@ import msgspec
 import sqlalchemy as sa
 
 from gateway.delivery.mllp_client import Client, NoAnswer
-from gateway.demo import clinic_messages
 from gateway.store import results, schema
 from gateway.store.database import StoreUnavailable
 from gateway.store.status import status
+from isopter.demo import clinic_messages
 from tests.faults.site import Site
 from tests.support.gateway import Gateway
 from tests.support.programs import eventually

@@ -3,6 +3,7 @@
 import httpx
 import sqlalchemy as sa
 
+from gateway.delivery.destinations import configured
 from gateway.formats.fhir.resources import patient_identifier
 from gateway.record.identity import Authorities
 from gateway.record.results import Destination
@@ -11,18 +12,19 @@ from gateway.store import notes, parked
 from gateway.store.queue import PARKED
 from gateway.store.schema import outbox
 from tests.fhir.clinic import Clinic, extensions, someone
-from workers.deliver import Deliverer
+from workers.deliver import Route
 
 
 class Outgoing(Clinic):
-    """`start(**settings)` makes a Deliverer, as a worker does when it starts."""
+    """`start(**settings)` makes a Route, as a worker does when it starts."""
 
     def __init__(self, db, destination, **defaults):
         super().__init__(db, Settings(), [destination])
         self._defaults = defaults
 
     def start(self, **settings):
-        (self.route,) = Deliverer(self.db, Settings(**self.settings.given | self._defaults | settings)).routes
+        (sender,) = configured(self.db, Settings(**self.settings.given | self._defaults | settings))
+        self.route = Route(self.db, sender)
         return self.route
 
     def deliver(self, rounds=1):

@@ -5,10 +5,10 @@ import re
 from datetime import date
 
 import pytest
+from gateway.demo import clinic_messages
 from hl7apy.exceptions import HL7apyException
 from hl7apy.parser import parse_segment
 
-from gateway.demo import clinic_messages
 from gateway.formats.hl7 import acks, files
 from gateway.formats.hl7.message import MAX_FIELD, parse
 from gateway.formats.hl7.reader import Reader

@@ -53,11 +53,17 @@ def registered(
     with db.read() as connection:
         found = [
             Registered(
-                tuple(row[: len(order)]),
-                PatientId(row.authority, row.number),
-                Person(row.family, row.given, row.birth_date, False, row.sex and Sex(row.sex), row.deceased),
-                row.merged_into,
-                datetime.fromtimestamp(row.changed, UTC),
+                key=tuple(row[: len(order)]),
+                who=PatientId(row.authority, row.number),
+                person=Person(
+                    family=row.family,
+                    given=row.given,
+                    birth_date=row.birth_date,
+                    sex=row.sex and Sex(row.sex),
+                    deceased=row.deceased,
+                ),
+                merged_into=row.merged_into,
+                changed=datetime.fromtimestamp(row.changed, UTC),
             )
             for row in connection.execute(query)
         ]

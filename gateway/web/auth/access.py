@@ -48,7 +48,8 @@ class Caller:
 
     async def audited(self) -> None:
         await asyncio.sleep(0)  # lets the loop submit the entries that `audit` has just queued
-        await asyncio.gather(*self._writes)
+        for write in self._writes:
+            await write
 
 
 @asynccontextmanager

@@ -72,7 +72,7 @@ def replay(request: Request, gateway: Context, caller: Admin, form: Annotated[Re
         changes += step.changes
         expired += step.expired
     gateway.wake()
-    outcomes = Counter(change.outcome for change in changes)
+    outcomes = Counter(change.transition for change in changes)
     done = {"total": run.total, "expired": expired, "outcomes": outcomes, "changes": changes, "most": _PAGE}
     return replies.page(request, caller, "replayed.html", 200, form=form, **done)
 

@@ -55,7 +55,7 @@ async def history(request: Request, caller: Caller) -> Response:
 
 
 def _history(request: Request, caller: Caller) -> Response:
-    site, provider, id = _site(request), _shelf(request), request.path_params.get("id")
+    site, provider, id = _site(request), _provider(request), request.path_params.get("id")
     pairs = request.query_params.multi_items()
     query = read_query(pairs, _SINCE, (), site)
     if query.total:
@@ -67,11 +67,11 @@ def _history(request: Request, caller: Caller) -> Response:
     entries = [_entry(site, found) | _as_written(found.resource) for found in page.found]
     _audit(caller, "fhir-history", provider, page.found)
     url = f"{site.base}/{provider.kind}/{f'{id}/' if id else ''}_history"
-    return FhirResponse(_bundle("history", url, pairs, page, entries, _whole(query, page)))
+    return FhirResponse(_bundle("history", url, pairs, page, entries, _total_if_known(query, page)))
 
 
 async def read(request: Request, caller: Caller) -> Response:
-    site, provider = _site(request), _shelf(request)
+    site, provider = _site(request), _provider(request)
     if (
         request.scope["query_string"]
         and read_query(request.query_params.multi_items(), {}, (), site) != Query()
@@ -104,7 +104,7 @@ def _authorities(gateway: Gateway) -> Authorities:
     return Authorities(gateway.settings)
 
 
-def _shelf(request: Request) -> Provider:
+def _provider(request: Request) -> Provider:
     if provider := PROVIDERS.get(request.path_params["kind"]):
         return provider
     raise FhirError(404, "not-supported", f"The types of resource here are {', '.join(PROVIDERS)}.")
@@ -126,7 +126,7 @@ async def _existing(site: Site, provider: Provider, id: str, version: str | None
 
 
 async def _search(request: Request, caller: Caller, pairs: Pairs) -> Response:
-    site, provider = _site(request), _shelf(request)
+    site, provider = _site(request), _provider(request)
     answer = partial(_searchset, site, provider, caller, pairs)
     named = any(name in _NAMING and "," not in text and text[-1:] != "|" for name, text in pairs)
     return await (executors.look_up(site, provider, answer) if named else executors.scan(answer))
@@ -137,7 +137,7 @@ def _searchset(site: Site, provider: Provider, caller: Caller, pairs: Pairs) -> 
         pairs, provider.parameters, [f"{provider.kind}:{name}" for name in provider.includes], site
     )
     page = provider.search(site, query) if query.count else Page([])
-    total = provider.count(site, query) if query.total else _whole(query, page)
+    total = provider.count(site, query) if query.total else _total_if_known(query, page)
     included = _included(site, provider, query, page)
     entries = [
         _entry(site, found) | {"search": {"mode": mode}}
@@ -158,8 +158,8 @@ def _included(site: Site, provider: Provider, query: Query, page: Page) -> list[
     return [found for kind, ids in wanted.items() for found in PROVIDERS[kind].read_many(site, sorted(ids))]
 
 
-def _whole(query: Query, page: Page) -> int | None:
-    """The total, where it costs nothing to know."""
+def _total_if_known(query: Query, page: Page) -> int | None:
+    """A first page that is also the last holds every match."""
     return len(page.found) if query.cursor is None and page.next is None else None
 
 

@@ -44,7 +44,7 @@ def issue(code: str, text: str, severity: str = "error", where: str | None = Non
     return found | {"expression": [where]} if where else found
 
 
-def outcome(*issues: Json) -> Json:
+def operation_outcome(*issues: Json) -> Json:
     return {"resourceType": "OperationOutcome", "issue": list(issues)}
 
 
@@ -54,4 +54,4 @@ def is_fhir(path: str) -> bool:
 
 def error_response(error: HTTPException) -> FhirResponse:
     code = error.code if isinstance(error, FhirError) else _ISSUE_TYPES.get(error.status_code, "exception")
-    return FhirResponse(outcome(issue(code, str(error.detail))), error.status_code, error.headers)
+    return FhirResponse(operation_outcome(issue(code, str(error.detail))), error.status_code, error.headers)

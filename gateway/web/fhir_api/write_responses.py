@@ -7,16 +7,16 @@ from starlette.responses import Response
 
 from gateway.formats.fhir.terms import Json
 from gateway.ingest.fhir_receiver import EntryResult, Received
-from gateway.web.fhir_api.responses import FhirResponse, issue, outcome
+from gateway.web.fhir_api.responses import FhirResponse, issue, operation_outcome
 
 _STATUSES = {"structure": 400, "conflict": 409, "too-long": 413, "transient": 503}
 
 
-def answer(taken: Received, site: str, prefer: str) -> Response:
-    refused = [one for one in taken.outcomes if one.problem]
-    if taken.bundle and not (refused and taken.bundle == "transaction"):
-        kind = "transaction" if taken.bundle == "transaction" else "batch"
-        entries = [_entry(one, prefer) for one in taken.outcomes]
+def answer(received: Received, site: str, prefer: str) -> Response:
+    refused = [one for one in received.entries if one.problem]
+    if received.bundle and not (refused and received.bundle == "transaction"):
+        kind = "transaction" if received.bundle == "transaction" else "batch"
+        entries = [_entry(one, prefer) for one in received.entries]
         return _bundle(kind, entries)
     if refused:
         status = min(map(_status, refused))
@@ -24,23 +24,23 @@ def answer(taken: Received, site: str, prefer: str) -> Response:
             "informational", "Nothing was filed. The message is held for an admin to see.", "information"
         )
         wait = {"Retry-After": "15"} if status == 503 else None
-        return FhirResponse(outcome(*map(_issue, refused[:100]), held), status, wait)
-    (one,) = taken.outcomes
+        return FhirResponse(operation_outcome(*map(_issue, refused[:100]), held), status, wait)
+    (one,) = received.entries
     headers = {"Location": site + one.address} if one.address else None
     if "return=minimal" in prefer:
         return Response(status_code=_status(one), headers=headers)
     if one.content and "return=OperationOutcome" not in prefer:
         return Response(one.content, _status(one), headers, FhirResponse.media_type)
-    return FhirResponse(outcome(_issue(one)), _status(one), headers)
+    return FhirResponse(operation_outcome(_issue(one)), _status(one), headers)
 
 
-def answer_hook(taken: Received, echo: bytes | None) -> Response:
+def answer_hook(received: Received, echo: bytes | None) -> Response:
     """Always a success, since no retry can mend a held message, and always FHIR, since HAPI parses it."""
     if echo:
         return Response(echo, media_type=FhirResponse.media_type)
-    if taken.bundle:
-        return _bundle("transaction", [{"response": {"status": "200 OK"}} for _ in taken.outcomes])
-    return FhirResponse(outcome(_issue(taken.outcomes[0]) | {"severity": "information"}))
+    if received.bundle:
+        return _bundle("transaction", [{"response": {"status": "200 OK"}} for _ in received.entries])
+    return FhirResponse(operation_outcome(_issue(received.entries[0]) | {"severity": "information"}))
 
 
 def _bundle(kind: str, entries: list[Json]) -> Response:
@@ -73,7 +73,7 @@ def _entry(one: EntryResult, prefer: str) -> Json:
     if one.address:
         response["location"] = one.address
     if not one.content or "return=OperationOutcome" in prefer:
-        response["outcome"] = outcome(_issue(one))
+        response["outcome"] = operation_outcome(_issue(one))
     if one.content and "return=representation" in prefer:
         return {"resource": Raw(one.content), "response": response}
     return {"response": response}

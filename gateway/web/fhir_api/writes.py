@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.fhir_client.hospital import NUDGE, Hospital, from_server
+from gateway.fhir_client.hospital import POLL_REQUEST, Hospital, from_server
 from gateway.formats.fhir.incoming import envelope
 from gateway.formats.fhir.incoming.entries import TAKEN
 from gateway.formats.fhir.reader import OWN_ID
@@ -23,10 +23,10 @@ from gateway.ingest.fhir_receiver import PASSED_OVER, Received, Receiver
 from gateway.store import notes, resources
 from gateway.web.auth.access import Caller, Scope, guarded
 from gateway.web.context import Gateway, fhir_base, gateway_of
-from gateway.web.fhir_api.responses import FhirError, FhirResponse, issue, outcome
+from gateway.web.fhir_api.responses import FhirError, FhirResponse, issue, operation_outcome
 from gateway.web.fhir_api.write_responses import answer, answer_hook
 
-# Larger bodies take turns, so that memory is bounded however many connections there are.
+# Larger bodies are read one at a time, so that memory is bounded however many connections there are.
 _SMALL_BYTES = 2**18
 _UPLOAD_SECONDS = 120
 
@@ -42,13 +42,15 @@ _convertor("fhir_sent", rf"(?:{'|'.join(TAKEN)})/(?!{OWN_ID}$|(?<=Device/)models
 
 
 async def _hook(request: Request, _: Caller) -> Response:
-    inlet = gateway_of(request).once(_Inlet)
+    writes = gateway_of(request).once(_Writes)
     if request.method == "POST" and request.headers.get("content-length", _chunked(request)) == "0":
         # A notification with no payload only says that something has changed.
-        await run_in_threadpool(notes.put, inlet.gateway.db, NUDGE, time.time())
-        return FhirResponse(outcome(issue("informational", "Isopter will poll.", "information")))
-    taken = await inlet.receive(request, from_server(inlet.receiver.hospital, request.method, _path(request)))
-    return answer_hook(taken, None if taken.bundle else taken.outcomes[0].content)
+        await run_in_threadpool(notes.put, writes.gateway.db, POLL_REQUEST, time.time())
+        return FhirResponse(operation_outcome(issue("informational", "Isopter will poll.", "information")))
+    received = await writes.receive(
+        request, from_server(writes.receiver.hospital, request.method, _path(request))
+    )
+    return answer_hook(received, None if received.bundle else received.entries[0].content)
 
 
 async def _write(request: Request, caller: Caller) -> Response:
@@ -60,9 +62,17 @@ async def _write(request: Request, caller: Caller) -> Response:
         raise FhirError(415, "not-supported", "NDJSON is sent by POST.")
     conditional = request.method == "PUT" and "id" not in params and query
     url = _path(request) + (f"?{query}" if conditional else "")
-    inlet, site = gateway_of(request).once(_Inlet), f"{fhir_base(request)}/"
-    sent = envelope.Request(envelope.Route.DIRECT, "", caller.name, request.method, url, ndjson, site)
-    return answer(await inlet.receive(request, sent), site, request.headers.get("prefer", ""))
+    writes, site = gateway_of(request).once(_Writes), f"{fhir_base(request)}/"
+    sent = envelope.Request(
+        envelope.Route.DIRECT,
+        base="",
+        sender=caller.name,
+        method=request.method,
+        url=url,
+        ndjson=ndjson,
+        site=site,
+    )
+    return answer(await writes.receive(request, sent), site, request.headers.get("prefer", ""))
 
 
 async def _read_back(request: Request, caller: Caller) -> Response:
@@ -75,7 +85,7 @@ async def _read_back(request: Request, caller: Caller) -> Response:
     return Response(kept.content, media_type=FhirResponse.media_type)
 
 
-class _Inlet:
+class _Writes:
     def __init__(self, gateway: Gateway) -> None:
         self.gateway = gateway
         self.receiver = Receiver(gateway.db, gateway.settings, Hospital.configured(gateway.settings))
@@ -85,17 +95,17 @@ class _Inlet:
 
     async def receive(self, request: Request, sent: envelope.Request) -> Received:
         origin = request.client.host if request.client else ""
-        async with AsyncExitStack() as turn:
-            taken = await asyncio.get_running_loop().run_in_executor(
-                self._threads, self.receiver.take, sent, await self._body(request, turn), origin
+        async with AsyncExitStack() as held:
+            received = await asyncio.get_running_loop().run_in_executor(
+                self._threads, self.receiver.take, sent, await self._body(request, held), origin
             )
-            if taken.arrival:
-                await self.gateway.intake.submit(taken.arrival)
+            if received.arrival:
+                await self.gateway.intake.submit(received.arrival)
             else:
-                await run_in_threadpool(self.receiver.store, [taken])
-        return taken
+                await run_in_threadpool(self.receiver.store, [received])
+        return received
 
-    async def _body(self, request: Request, turn: AsyncExitStack) -> bytes:
+    async def _body(self, request: Request, held: AsyncExitStack) -> bytes:
         headers, limit = request.headers, self.gateway.settings.max_message_bytes
         if re.search("xml|turtle", headers.get("content-type", "")) or (
             headers.get("content-encoding", "identity") != "identity"
@@ -113,7 +123,7 @@ class _Inlet:
                     body += chunk
                     if len(body) > _SMALL_BYTES and not waited:
                         waited = True
-                        await turn.enter_async_context(self._large)
+                        await held.enter_async_context(self._large)
         except (TimeoutError, ClientDisconnect):
             raise FhirError(
                 408, "timeout", f"The body must arrive within {_UPLOAD_SECONDS} seconds."
@@ -133,7 +143,7 @@ def _chunked(request: Request) -> str:
 
 
 READ_BACK = Route("/fhir/{address:fhir_sent}", guarded(Scope.READ, _read_back))
-# These know their caller first, and refuse a body that is too long in FHIR's own way.
+# These routes check the caller before they read a body, and apply the size limit themselves.
 WRITES = [
     Route(f"/fhir{path}", guarded(Scope.SEND, take), methods=methods.split(), max_body_size=sys.maxsize)
     for take, methods, path in (

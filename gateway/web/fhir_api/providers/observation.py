@@ -52,7 +52,7 @@ class Observations(Provider):
             "date",
             lambda text, site: [search_values.period(text, site.zone)],
             "The exam's date",
-            date,
+            sorts=date,
         ),
         "code": _study("kind", codes.STUDIES, "The kind of exam"),
         "method": _study("strategy", codes.STRATEGIES, "The test strategy"),

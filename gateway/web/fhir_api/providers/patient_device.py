@@ -35,19 +35,19 @@ def _name(field: str, about: str, sorts: type | None = None) -> Parameter:
             raise ValueError(f"at most {_LONGEST_NAME} characters")
         return [search_values.unescape(text)]
 
-    return Parameter("string", field, start, about, sorts)
+    return Parameter("string", field, start, about, sorts=sorts)
 
 
 class Patients(Provider):
     kind = "Patient"
     parameters: ClassVar = {
         "_id": ID,
-        "_lastUpdated": Parameter("date", "changed", _seconds, "When the record last changed", float),
+        "_lastUpdated": Parameter("date", "changed", _seconds, "When the record last changed", sorts=float),
         "identifier": PATIENT_IDENTIFIER,
         "name": _name("name", "How the family or given name starts"),
         "family": _name("family", "How the family name starts", str),
         "given": _name("given", "How the given name starts"),
-        "birthdate": Parameter("date", "birth_date", days, "The date of birth", date),
+        "birthdate": Parameter("date", "birth_date", days, "The date of birth", sorts=date),
         "gender": coded(
             "sex",
             {

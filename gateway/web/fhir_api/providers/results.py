@@ -57,7 +57,7 @@ def _target(text: str, site: Site) -> list[str]:
 
 EYE = coded("eye", {(f"{SYSTEMS}/eye", eye): eye for eye in Eye}, "OD, the right eye, or OS, the left")
 _FLAG = coded("flag", {(f"{SYSTEMS}/flag", code): code for code in FlagCode}, "A review flag")
-_UPDATED = Parameter("date", "updated", instants, "When the result last changed", datetime)
+_UPDATED = Parameter("date", "updated", instants, "When the result last changed", sorts=datetime)
 _MODELS = Parameter(
     "reference", "bundle", _bundles, "The Device for a version of the models", target="Device"
 )
@@ -138,8 +138,10 @@ class RiskAssessments(_Parts):
         "identifier": OWN_IDENTIFIER,
         **of_patient("patient", "subject"),
         "method": coded("part", {(f"{SYSTEMS}/model", model): model for model in Model}, "The model"),
-        "date": Parameter("date", "last_test", days, "The date of the newest exam used", date),
-        "probability": Parameter("number", "probability", _probability, "The main risk, in percent", float),
+        "date": Parameter("date", "last_test", days, "The date of the newest exam used", sorts=date),
+        "probability": Parameter(
+            "number", "probability", _probability, "The main risk, in percent", sorts=float
+        ),
         "risk": coded(
             "level", {(s, level): level for level, s in LEVEL_SYSTEMS.items()}, "The risk in a word"
         ),
