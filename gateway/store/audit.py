@@ -69,9 +69,8 @@ def patient_ids(db: Database, number_or_id: str) -> tuple[str, ...]:
     """What to search for. Entries outlive an erasure, so the number need not be a stored patient's."""
     if PATIENT_ID.fullmatch(number_or_id):
         return (number_or_id,)
-    with db.read() as connection:
-        authorities = connection.scalars(sa.select(patients.c.authority).distinct())
-        possible = {PatientId(authority, number_or_id).id for authority in authorities}
+    authorities = db.values(sa.select(patients.c.authority).distinct())
+    possible = {PatientId(authority, number_or_id).id for authority in authorities}
     return tuple(possible.union(messages.patient_ids(db, number_or_id)))
 
 
@@ -91,11 +90,7 @@ def search(db: Database, wanted: Filter, limit: int = 100, before: int | None = 
         query = query.where(audit.c.at >= wanted.since)
     if wanted.until:
         query = query.where(audit.c.at < wanted.until)
-    with db.read() as connection:
-        return [
-            Entry(**found._asdict() | {"patients": found.patients.split()})
-            for found in connection.execute(query)
-        ]
+    return [Entry(**found._asdict() | {"patients": found.patients.split()}) for found in db.rows(query)]
 
 
 def export(db: Database, wanted: Filter) -> Iterator[Entry]:

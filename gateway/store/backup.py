@@ -82,8 +82,7 @@ def move(db: Database, to: Database) -> Counts:
 def was_moved(db: Database) -> bool:
     if not db.is_sqlite:
         return False
-    with db.read() as connection:
-        return bool(connection.scalar(sa.text("SELECT 1 FROM sqlite_master WHERE name = 'moved_messages'")))
+    return bool(db.value(sa.text("SELECT 1 FROM sqlite_master WHERE name = 'moved_messages'")))
 
 
 def _fill(db: Database, source: sa.Connection) -> Counts:
@@ -94,7 +93,7 @@ def _fill(db: Database, source: sa.Connection) -> Counts:
             raise IsopterError(
                 "The database to fill holds messages already. Use a new database or data folder."
             )
-        # A gateway may have been started on it. Its tokens give way, but no audit entry is ever dropped.
+        # A gateway may have been started on the target. Its tokens are replaced, but its audit log is kept.
         earlier = target.execute(sa.select(*list(audit.c)[1:]).order_by(audit.c.id)).all()
         counts = {}
         for table in metadata.sorted_tables:

@@ -1,6 +1,6 @@
 """Opening the database, and its transactions. A commit here is on disk when it returns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -14,6 +14,8 @@ from ml.errors import IsopterError
 
 if TYPE_CHECKING:  # the commit process has no use for pydantic
     from gateway.settings import Settings
+
+Given = Mapping[str, Any] | None  # a statement's parameters
 
 _POSTGRESQL = {
     # A server that vanishes without closing its sockets must become an error, not a hang.
@@ -81,11 +83,9 @@ class Database:
 
     def is_up(self) -> bool:
         try:
-            with self.read() as connection:
-                connection.execute(sa.select(1))
+            return bool(self.value(sa.select(1)))
         except StoreUnavailable:
             return False
-        return True
 
     def close(self) -> None:
         if self.is_sqlite:
@@ -118,14 +118,24 @@ class Database:
             connection.execute(update.values({column: sa.bindparam("content")}), {"content": content})
             connection.detach()  # libpq never shrinks its buffer
 
+    def rows(self, query: sa.Executable, given: Given = None) -> Sequence[sa.Row[*tuple[Any, ...]]]:
+        """Run one query on a connection of its own. `row`, `values` and `value` give parts of its answer."""
+        with self.read() as connection:
+            return connection.execute(query, given).all()
+
+    def row(self, query: sa.Executable, given: Given = None) -> sa.Row[*tuple[Any, ...]] | None:
+        return next(iter(self.rows(query, given)), None)
+
+    def values(self, query: sa.Executable, given: Given = None) -> list[Any]:
+        return [row[0] for row in self.rows(query, given)]
+
+    def value(self, query: sa.Executable) -> Any:
+        return next(iter(self.values(query)), None)
+
     def pages(self, key: sa.Column[str], size: int, *where: sa.ColumnElement[bool]) -> Iterator[list[str]]:
         """A column's values in order, a page at a time, with no transaction left open between pages."""
         query, last = sa.select(key).where(*where).order_by(key).limit(size), ""
-        while True:
-            with self.read() as connection:
-                page = list(connection.scalars(query.where(key > last)))
-            if not page:
-                return
+        while page := self.values(query.where(key > last)):
             yield page
             last = page[-1]
 

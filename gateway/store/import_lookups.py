@@ -22,20 +22,17 @@ _HELD = (
 def reports(db: Database, keys: Collection[str]) -> list[ExamReport]:
     if not keys:
         return []
-    with db.read() as connection:
-        found = map(decode_fact, connection.scalars(_REPORTS, {"wanted": list(keys)}))
-        return [fact for fact in found if isinstance(fact, ExamReport)]
+    found = map(decode_fact, db.values(_REPORTS, {"wanted": list(keys)}))
+    return [fact for fact in found if isinstance(fact, ExamReport)]
 
 
 def held(db: Database) -> dict[str, dict[int, bytes]]:
     """The bodies of the held rows, by patient id and message id."""
     found: dict[str, dict[int, bytes]] = {}
-    with db.read() as connection:
-        for patient_id, message_id, body in connection.execute(_HELD):
-            found.setdefault(patient_id, {})[message_id] = body
+    for patient_id, message_id, body in db.rows(_HELD):
+        found.setdefault(patient_id, {})[message_id] = body
     return found
 
 
 def authorities(db: Database) -> list[str]:
-    with db.read() as connection:
-        return sorted(connection.scalars(sa.select(patients.c.authority).distinct()))
+    return sorted(db.values(sa.select(patients.c.authority).distinct()))

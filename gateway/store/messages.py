@@ -57,32 +57,26 @@ def numbered(number: str) -> sa.Select[str]:
 def find(db: Database, selection: Selection, most: int, after: int = 0) -> list[Message]:
     """Oldest first."""
     query = _SUMMARY.where(*conditions(selection), messages.c.id > after).order_by(messages.c.id).limit(most)
-    with db.read() as connection:
-        return msgspec.convert(connection.execute(query).all(), list[Message], from_attributes=True)
+    return msgspec.convert(db.rows(query), list[Message], from_attributes=True)
 
 
 def extent(db: Database, selection: Selection, after: int = 0) -> tuple[int, int]:
     """How many messages are chosen, and the last one's id."""
     query = sa.select(sa.func.count(), sa.func.max(messages.c.id))
-    with db.read() as connection:
-        count, last = connection.execute(query.where(*conditions(selection), messages.c.id > after)).one()
+    count, last = db.rows(query.where(*conditions(selection), messages.c.id > after))[0]
     return count, last or 0
 
 
 def bodies(db: Database, ids: Collection[int]) -> dict[int, bytes]:
     query = sa.select(*messages.c["id", "body"]).where(messages.c.id.in_(ids), messages.c.body.is_not(None))
-    with db.read() as connection:
-        return {row.id: row.body for row in connection.execute(query)}
+    return {row.id: row.body for row in db.rows(query)}
 
 
 def stored_facts(db: Database, ids: Collection[int]) -> dict[int, set[bytes]]:
     """Each message's facts, still encoded."""
     found = defaultdict(set)
-    with db.read() as connection:
-        for row in connection.execute(
-            sa.select(*facts.c["message_id", "fact"]).where(facts.c.message_id.in_(ids))
-        ):
-            found[row.message_id].add(row.fact)
+    for row in db.rows(sa.select(*facts.c["message_id", "fact"]).where(facts.c.message_id.in_(ids))):
+        found[row.message_id].add(row.fact)
     return found
 
 
@@ -91,8 +85,7 @@ def facts_of(db: Database, message_id: int) -> list[Fact]:
 
 
 def patient_ids(db: Database, number: str) -> list[str]:
-    with db.read() as connection:
-        return list(connection.scalars(numbered(number)))
+    return db.values(numbered(number))
 
 
 def is_sender(sender: sa.ColumnElement[str], name: str) -> sa.ColumnElement[bool]:

@@ -24,14 +24,12 @@ def add(db: Database, version: str, files: Mapping[str, bytes]) -> None:
 
 
 def content(db: Database, version: str) -> dict[str, bytes]:
-    with db.read() as connection:
-        query = sa.select(*bundles.c["file", "content"]).where(bundles.c.version == version)
-        return {row.file: row.content for row in connection.execute(query)}
+    query = sa.select(*bundles.c["file", "content"]).where(bundles.c.version == version)
+    return {row.file: row.content for row in db.rows(query)}
 
 
 def listing(db: Database) -> list[str]:
-    with db.read() as connection:
-        return list(connection.scalars(sa.select(bundles.c.version).distinct().order_by(bundles.c.version)))
+    return db.values(sa.select(bundles.c.version).distinct().order_by(bundles.c.version))
 
 
 def active(db: Database) -> str | None:

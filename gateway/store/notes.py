@@ -9,14 +9,12 @@ from gateway.store.schema import notes
 
 
 def get(db: Database, name: str) -> Any:
-    with db.read() as connection:
-        return connection.scalar(sa.select(notes.c.value).where(notes.c.name == name))
+    return db.value(sa.select(notes.c.value).where(notes.c.name == name))
 
 
 def starting_with(db: Database, prefix: str) -> dict[str, Any]:
-    with db.read() as connection:
-        rows = connection.execute(sa.select(notes).where(notes.c.name.startswith(prefix, autoescape=True)))
-        return {row.name.removeprefix(prefix): row.value for row in rows}
+    rows = db.rows(sa.select(notes).where(notes.c.name.startswith(prefix, autoescape=True)))
+    return {row.name.removeprefix(prefix): row.value for row in rows}
 
 
 def put(db: Database, name: str, value: Any) -> None:

@@ -103,9 +103,7 @@ def queue_missed(db: Database, destination: Destination, since: datetime) -> Non
     query = query.where(
         eyes.c.updated >= since, outbox.c.eye_id.is_(None) | (outbox.c.revision == outbox.c.delivered)
     )
-    with db.read() as connection:
-        rows = connection.execute(query)
-        missed = sorted(row.id for row in rows if (row.changed or 0) < row.updated.timestamp())
+    missed = sorted(row.id for row in db.rows(query) if (row.changed or 0) < row.updated.timestamp())
     for start in range(0, len(missed), _BATCH):
         _queue(db, destination, missed[start : start + _BATCH])
 

@@ -104,7 +104,7 @@ def dismiss(db: Database, work: Work, ids: Collection[str] | None = None) -> int
 
 def _unpark(db: Database, key: sa.Column[str], chosen: sa.ColumnElement[bool], **columns: object) -> int:
     with db.write() as connection:
-        # In the order that every writer locks them.
+        # The rows are locked in the order of their keys, as every writer does.
         connection.execute(sa.select(key).where(chosen).order_by(key).with_for_update())
         update = key.table.update().where(chosen).values(not_before=0, attempts=0, **columns)
         return connection.execute(update).rowcount
@@ -123,7 +123,7 @@ def _deliveries(ids: Collection[str] | None) -> list[sa.ColumnElement[bool]]:
 def _dismiss_messages(db: Database, ids: Collection[str] | None) -> int:
     """The body and the exams that were read stay. The patient's results are no longer marked incomplete."""
     selection, count = held(ids), 0
-    # What is held from now on has not been seen by whoever dismisses these.
+    # A message that is held after this moment is left alone: whoever dismisses these has not seen it.
     chosen = sa.select(messages.c.id).where(*conditions(selection), messages.c.id <= extent(db, selection)[1])
     while True:
         with db.write() as connection:

@@ -45,10 +45,9 @@ class Queue:
     def claim(self, db: Database, most: int, seconds: float = LEASE_SECONDS) -> Lease:
         """Up to `most` rows, live work before backlog, and the longest waiting first."""
         c = self.table.c
-        with db.read() as connection:
-            # An idle poll takes no write lock.
-            if connection.execute(self._due, {"now": time.time(), "most": 1}).first() is None:
-                return Lease(0, {})
+        # An idle poll takes no write lock.
+        if not db.rows(self._due, {"now": time.time(), "most": 1}):
+            return Lease(0, {})
         with db.write() as connection:
             now = time.time()
             rows = connection.execute(self._taken, {"now": now, "most": most}).all()

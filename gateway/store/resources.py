@@ -33,8 +33,7 @@ class Waiting(Struct):
 
 
 def get(db: Database, address: str) -> StoredResource | None:
-    with db.read() as connection:
-        row = connection.execute(_KEPT, {"address": address}).first()
+    row = db.row(_KEPT, {"address": address})
     return StoredResource(**row._asdict()) if row else None
 
 
@@ -44,8 +43,7 @@ def last_written(db: Database, addresses: Collection[str]) -> dict[str, datetime
     query = sa.select(c.reference, c.written).where(
         c.reference.in_(addresses), c.content.is_distinct_from(b"")
     )
-    with db.read() as connection:
-        return dict(connection.execute(query).all())
+    return dict(db.rows(query))
 
 
 def keep(
@@ -88,9 +86,8 @@ def next_waiting(db: Database, lease_seconds: float) -> Waiting | None:
     c = fhir_awaited.c
     due = sa.select(c.message_id).where(c.not_before <= time.time()).order_by(c.not_before).limit(1)
     while True:
-        with db.read() as connection:
-            if (message_id := connection.scalar(due)) is None:
-                return None
+        if (message_id := db.value(due)) is None:
+            return None
         held = sa.select(*messages.c["id", "received", "body"]).where(
             messages.c.id == message_id, messages.c.state == State.HELD.value, messages.c.body.is_not(None)
         )
@@ -111,14 +108,12 @@ def repack(db: Database, message_id: int, body: bytes) -> bool:
 
 def known_patients(db: Database, ids: Collection[str]) -> list[PatientId]:
     query = sa.select(*patients.c["authority", "number"]).where(patients.c.id.in_(ids))
-    with db.read() as connection:
-        return [PatientId(*row) for row in connection.execute(query)]
+    return [PatientId(*row) for row in db.rows(query)]
 
 
 def next_to_backfill(db: Database) -> tuple[str, PatientId] | None:
     query = sa.select(*patients.c["id", "authority", "number"]).where(_UNFILLED).limit(1)
-    with db.read() as connection:
-        row = connection.execute(query).first()
+    row = db.row(query)
     return (row.id, PatientId(row.authority, row.number)) if row else None
 
 
@@ -135,9 +130,8 @@ def lease(db: Database, name: str, holder: str, seconds: float) -> bool:
     def held_by_another(value: Mapping[str, object] | None) -> bool:
         return value is not None and value["holder"] != holder and float(str(value["until"])) > time.time()
 
-    with db.read() as connection:
-        if held_by_another(connection.scalar(note)):
-            return False
+    if held_by_another(db.value(note)):
+        return False
     with db.write() as connection:
         connection.execute(db.insert(notes).values(name=name, value=mine).on_conflict_do_nothing())
         if held_by_another(connection.scalar(note.with_for_update())):

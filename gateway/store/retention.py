@@ -42,9 +42,10 @@ def expire(db: Database, settings: Settings) -> int:
     spent = sa.cast(sa.cast(_m.id, sa.Text), sa.LargeBinary)
     digest = sa.case((_m.state == State.READ.value, _m.digest), else_=spent)
     after, total = notes.get(db, _PROGRESS) or (0, 0)
-    while ids := _next(db, after, *old):
+    oldest = sa.select(_m.id).where(*old).order_by(_m.id).limit(_BATCH)
+    while ids := db.values(oldest.where(_m.id > after)):
         with db.write() as connection:
-            # Only here, for a few ids: in the search for them, PostgreSQL would join whole tables each time.
+            # _FINISHED is checked only here: in the search for ids, PostgreSQL would join whole tables.
             update = messages.update().where(_m.id.in_(ids), *old, *_FINISHED)
             removed = connection.execute(update.values(body=None, reply=None, digest=digest)).rowcount
             if removed:
@@ -55,9 +56,3 @@ def expire(db: Database, settings: Settings) -> int:
         audit.record(db, "retention", "expire", detail=f"{total} bodies over {days} days old")
         notes.remove(db, _PROGRESS)
     return 0
-
-
-def _next(db: Database, after: int, *conditions: sa.ColumnElement[bool]) -> list[int]:
-    query = sa.select(_m.id).where(_m.id > after, *conditions).order_by(_m.id).limit(_BATCH)
-    with db.read() as connection:
-        return list(connection.scalars(query))

@@ -63,15 +63,13 @@ def create(db: Database, name: str, scopes: Iterable[Scope]) -> str:
 
 
 def listed(db: Database) -> list[Token]:
-    with db.read() as connection:
-        return [_token(row) for row in connection.execute(sa.select(tokens).order_by(tokens.c.created))]
+    return [_token(row) for row in db.rows(sa.select(tokens).order_by(tokens.c.created))]
 
 
 def find(db: Database, hashed: str) -> Token | None:
     """The token with this digest, unless it was revoked."""
-    with db.read() as connection:
-        query = sa.select(tokens).where(tokens.c.digest == hashed, tokens.c.revoked.is_(None))
-        row = connection.execute(query).first()
+    query = sa.select(tokens).where(tokens.c.digest == hashed, tokens.c.revoked.is_(None))
+    row = db.row(query)
     return _token(row) if row else None
 
 

@@ -122,9 +122,8 @@ def patients_of(db: Database, message_ids: Collection[int]) -> dict[int, dict[st
     query = sa.select(facts.c.message_id, patients.c.id, patients.c.number).distinct()
     query = query.join_from(facts, patients, patients.c.id == facts.c.patient_id)
     found: dict[int, dict[str, str]] = {number: {} for number in message_ids}
-    with db.read() as connection:
-        for message, patient, number in connection.execute(query.where(facts.c.message_id.in_(message_ids))):
-            found[message][patient] = number
+    for message, patient, number in db.rows(query.where(facts.c.message_id.in_(message_ids))):
+        found[message][patient] = number
     return found
 
 

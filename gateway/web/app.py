@@ -1,4 +1,4 @@
-"""The HTTP application: health, status, FHIR and the console."""
+"""The HTTP application: health, status, metrics, FHIR and the console."""
 
 from typing import Annotated
 
@@ -6,17 +6,17 @@ import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exception_handlers import http_exception_handler
 from fastapi.telemetry import TelemetryConfig
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
+from gateway.monitoring import metrics
 from gateway.store.database import StoreUnavailable
 from gateway.store.status import status
-from gateway.web import prometheus
 from gateway.web.auth.access import Caller, require
 from gateway.web.console import app as console
 from gateway.web.console import errors
 from gateway.web.context import Context, Gateway
-from gateway.web.fhir_api import reads, responses
-from gateway.web.fhir_api import writes as incoming
+from gateway.web.fhir_api import reads, responses, writes
 
 router = APIRouter()
 
@@ -45,6 +45,11 @@ def current_status(gateway: Context, _: Annotated[Caller, Depends(require(None))
     return Response(msgspec.json.encode(status(gateway.db)), media_type="application/json")
 
 
+@router.get("/metrics", dependencies=[Depends(require(None))])
+def scrape(gateway: Context) -> Response:
+    return Response(metrics.exposition(gateway.db, gateway.settings), media_type=CONTENT_TYPE_LATEST)
+
+
 async def _failed(request: Request, error: Exception) -> Response:
     """An unforeseen error's text may quote a patient's data, so it is never shown."""
     if isinstance(error, StoreUnavailable):
@@ -63,8 +68,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     app.state.gateway = gateway
     for kind in HTTPException, StoreUnavailable, Exception:
         app.add_exception_handler(kind, _failed)
-    app.router.routes += [incoming.READ_BACK, *reads.ROUTES, *incoming.WRITES]
+    app.router.routes += [writes.READ_BACK, *reads.ROUTES, *writes.WRITES]
     app.include_router(router)
-    app.include_router(prometheus.router)
     console.install(app)
     return app

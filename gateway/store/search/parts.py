@@ -27,7 +27,7 @@ from gateway.store.search.criteria import (
 )
 from ml.results import NEEDS_REVIEW, FlagCode, Level, Model
 
-_NAMING = {"id", "eye_id", "patient_id", "identifier"}
+_NAMES_EYES = {"id", "eye_id", "patient_id", "identifier"}
 
 
 class Hit(NamedTuple):
@@ -51,10 +51,9 @@ def eye_parts(
     order = [*order, Order("eye_id", bool(order) and order[-1].descending)]
     shape, start, values = with_slots(criteria, after and after[:-1], spelt_out=("id", "flag"))
     found: list[tuple[Key, Row]] = []
-    with db.read() as connection:
-        for group, query in _queries(tuple(parts), shape, tuple(order), start):
-            for row in connection.execute(query, values | {"most": most // len(group) + 2}).all():
-                found += [((*row[: len(order)], part), row) for part in group]
+    for group, query in _queries(tuple(parts), shape, tuple(order), start):
+        for row in db.rows(query, values | {"most": most // len(group) + 2}):
+            found += [((*row[: len(order)], part), row) for part in group]
     found.sort(key=lambda pair: pair[0][-1])
     for place in reversed(range(len(order))):
         found.sort(key=lambda pair: pair[0][place], reverse=order[place].descending)
@@ -83,11 +82,10 @@ def _queries(
 
 def count_eye_parts(db: Database, parts: Sequence[str], criteria: list[Criterion]) -> int:
     total = 0
-    with db.read() as connection:
-        for group in _alike(parts, criteria, []):
-            clauses = [_eye_clause(criterion, group[0]) for criterion in criteria]
-            query = sa.select(sa.func.count()).select_from(eyes).where(*clauses)
-            total += len(group) * connection.execute(query).scalar_one()
+    for group in _query_groups(parts, criteria, []):
+        clauses = [_eye_clause(criterion, group[0]) for criterion in criteria]
+        query = sa.select(sa.func.count()).select_from(eyes).where(*clauses)
+        total += len(group) * db.value(query)
     return total
 
 
@@ -108,32 +106,25 @@ def history(
         query = query.where(results.c.eye_id == eye_id)
     if since:
         query = query.where(results.c.created >= since)
-    with db.read() as connection:
-        rows = connection.execute(query.order_by(*in_order(columns, order)).limit(most // len(parts) + 2))
-        return _hits(
-            [((*row[: len(order)], part), row) for row in rows for part in sorted(parts)], after, most
-        )
+    rows = db.rows(query.order_by(*in_order(columns, order)).limit(most // len(parts) + 2))
+    return _hits([((*row[: len(order)], part), row) for row in rows for part in sorted(parts)], after, most)
 
 
 def version(db: Database, eye_id: str, number: int) -> Version | None:
     query = sa.select(results).where(results.c.eye_id == eye_id, results.c.version == number)
-    with db.read() as connection:
-        row = connection.execute(query).first()
+    row = db.row(query)
     return None if row is None else version_of(row)
 
 
 def bundles_used(db: Database) -> list[str]:
     """Each version of the models that has made a result. One step down the index finds each."""
     used = [""]
-    with db.read() as connection:
-        while name := connection.scalar(
-            sa.select(sa.func.min(results.c.bundle)).where(results.c.bundle > used[-1])
-        ):
-            used.append(name)
+    while name := db.value(sa.select(sa.func.min(results.c.bundle)).where(results.c.bundle > used[-1])):
+        used.append(name)
     return used[1:]
 
 
-def _alike(
+def _query_groups(
     parts: Sequence[str], criteria: Sequence[Criterion], order: Sequence[Order]
 ) -> list[Sequence[str]]:
     """The parts that one query can find together."""
@@ -150,7 +141,7 @@ def _runs(
 ) -> Iterator[tuple[Sequence[str], list[Column], Clause]]:
     """Runs of rows that an index holds in order: their parts, their sorted columns, and which rows."""
     fields = {criterion.field for criterion in criteria if not criterion.negated}
-    for group in _alike(parts, criteria, order):
+    for group in _query_groups(parts, criteria, order):
         first = _eye_column(order[0].field, group[0])
         columns = [
             sa.func.coalesce(column, NO_VALUE) if key.field == "probability" else column
@@ -158,7 +149,7 @@ def _runs(
             for column in (_eye_column(key.field, group[0]),)
         ]
         # For a few eyes, SQLite would be tempted to walk the index of probabilities instead of theirs.
-        if order[0].field != "probability" or fields & _NAMING:
+        if order[0].field != "probability" or fields & _NAMES_EYES:
             yield group, columns, sa.true()
             continue
         yield group, [first, *columns[1:]], first.is_not(None)

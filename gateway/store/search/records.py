@@ -50,30 +50,28 @@ def registered(
         .order_by(*in_order(columns, order))
         .limit(most + 1)
     )
-    with db.read() as connection:
-        found = [
-            Registered(
-                key=tuple(row[: len(order)]),
-                who=PatientId(row.authority, row.number),
-                person=Person(
-                    family=row.family,
-                    given=row.given,
-                    birth_date=row.birth_date,
-                    sex=row.sex and Sex(row.sex),
-                    deceased=row.deceased,
-                ),
-                merged_into=row.merged_into,
-                changed=datetime.fromtimestamp(row.changed, UTC),
-            )
-            for row in connection.execute(query)
-        ]
+    found = [
+        Registered(
+            key=tuple(row[: len(order)]),
+            who=PatientId(row.authority, row.number),
+            person=Person(
+                family=row.family,
+                given=row.given,
+                birth_date=row.birth_date,
+                sex=row.sex and Sex(row.sex),
+                deceased=row.deceased,
+            ),
+            merged_into=row.merged_into,
+            changed=datetime.fromtimestamp(row.changed, UTC),
+        )
+        for row in db.rows(query)
+    ]
     return [patient for patient in found if patient.key != after][:most]
 
 
 def count_patients(db: Database, criteria: list[Criterion]) -> int:
     query = sa.select(sa.func.count()).select_from(patients).where(*map(_patient_clause, criteria))
-    with db.read() as connection:
-        return connection.execute(query).scalar_one()
+    return int(db.value(query))
 
 
 def visits(
@@ -88,8 +86,8 @@ def visits(
     query = sa.select(*columns).where(facts.c.day.is_not(None), any_of(facts.c.day, [days])).distinct()
     if since:
         recent = sa.select(messages.c.id).where(messages.c.received >= since)
-        told = facts.alias()
-        named = sa.select(told.c.patient_id).where(told.c.message_id.in_(recent))
+        recent_facts = facts.alias()
+        named = sa.select(recent_facts.c.patient_id).where(recent_facts.c.message_id.in_(recent))
         linked = (
             sa.select(*patients.c["id", "merged_into"]).where(patients.c.merged_into.is_not(None)).subquery()
         )
@@ -97,9 +95,8 @@ def visits(
         query = query.where(facts.c.patient_id.in_(either))
     seen = None
     while True:
-        with db.read() as connection:
-            page = query.where(*onward(columns, order, seen or start)).order_by(*in_order(columns, order))
-            rows = [(row.day, row.patient_id) for row in connection.execute(page.limit(batch + 1))]
+        page = query.where(*onward(columns, order, seen or start)).order_by(*in_order(columns, order))
+        rows = [(row.day, row.patient_id) for row in db.rows(page.limit(batch + 1))]
         yield [row for row in rows if row != seen]
         if len(rows) <= batch:
             return
@@ -108,17 +105,10 @@ def visits(
 
 def received(db: Database, message_ids: Collection[int]) -> dict[int, datetime]:
     times: dict[int, datetime] = {}
-    wanted = list(message_ids)
-    with db.read() as connection:
-        for start in range(0, len(wanted), 10_000):  # SQLite limits a query's parameters
-            rows = connection.execute(_RECEIVED, {"ids": wanted[start : start + 10_000]})
-            times |= {row.id: row.received for row in rows}
+    wanted, query = list(message_ids), sa.select(*messages.c["id", "received"])
+    for start in range(0, len(wanted), 10_000):  # SQLite limits a query's parameters
+        times.update(db.rows(query.where(messages.c.id.in_(wanted[start : start + 10_000]))))
     return times
-
-
-_RECEIVED = sa.select(*messages.c["id", "received"]).where(
-    messages.c.id.in_(sa.bindparam("ids", expanding=True))
-)
 
 
 _PATIENT_ORDERS: dict[str, Column] = {
@@ -148,7 +138,7 @@ def _named(columns: list[sa.Column[str]], start: str) -> Clause:
     """FHIR's rule for text, which neither database has: the same start, whatever the case and accents."""
     letters = (_letter(c) for c in unicodedata.normalize("NFC", start))
     pattern = "^" + "[\u0300-\u036f]*".join(letters)
-    # The first test only spares most rows the second, which is slow.
+    # The substring test is only there to spare most rows the regular expression, which is slow.
     return patients.c.search.contains(searchable(start)) & sa.or_(*(c.regexp_match(pattern) for c in columns))
 
 

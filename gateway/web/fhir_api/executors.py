@@ -20,7 +20,7 @@ async def scan(answer: Callable[[], T]) -> T:
 
 
 async def look_up(site: Site, provider: Provider, answer: Callable[[], T]) -> T:
-    """For what names its patients."""
+    """For a read, or a search that names its patients."""
     if provider.quick and site.db.is_sqlite:
         # No writer blocks it, and it takes less time than handing it to a thread does.
         return answer()

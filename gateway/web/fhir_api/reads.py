@@ -16,7 +16,7 @@ from starlette.routing import Route
 from gateway.formats.fhir.terms import ID, Json, instant
 from gateway.record.identity import Authorities
 from gateway.web.auth.access import Caller, Scope, guarded
-from gateway.web.context import Gateway, fhir_base, gateway_of
+from gateway.web.context import fhir_base, gateway_of
 from gateway.web.fhir_api import executors
 from gateway.web.fhir_api.capability import capability_statement
 from gateway.web.fhir_api.providers import PROVIDERS
@@ -97,11 +97,7 @@ def _site(request: Request) -> Site:
     if "json" not in asked.lower() and "*" not in asked:
         raise FhirError(406, "not-supported", "Isopter answers in JSON alone: application/fhir+json.")
     gateway = gateway_of(request)
-    return Site(gateway.db, gateway.once(_authorities), gateway.settings.timezone, fhir_base(request))
-
-
-def _authorities(gateway: Gateway) -> Authorities:
-    return Authorities(gateway.settings)
+    return Site(gateway.db, Authorities(gateway.settings), gateway.settings.timezone, fhir_base(request))
 
 
 def _provider(request: Request) -> Provider:

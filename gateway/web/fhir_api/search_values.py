@@ -21,8 +21,6 @@ _DATE = re.compile(
 
 def split(text: str, separator: str) -> list[str]:
     """Split where the separator has no backslash before it. Escapes are kept."""
-    if "\\" not in text:
-        return text.split(separator)
     pieces = [""]
     for piece in re.findall(r"\\.?|.", text, re.DOTALL):
         if piece == separator:

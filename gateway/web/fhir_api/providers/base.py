@@ -25,7 +25,7 @@ class Provider(ABC):
     kind: str
     profile: str | None = None
     versioned = False
-    quick = False  # one patient's are a few rows, which an index finds
+    quick = False  # an index finds one patient's resources, so a lookup needs no thread
     parameters: ClassVar[Mapping[str, Parameter]]
     includes: ClassVar[Mapping[str, str]] = {}  # a search parameter -> the element that it follows
 
