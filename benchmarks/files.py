@@ -48,8 +48,8 @@ subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
 print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
 """
 WARM_UP = (
-    "import alembic.command, gateway.backlog, gateway.dicom.listener, gateway.files, gateway.server, hl7,"
-    " isopter.cli, openpyxl, pandas, psycopg, rich.progress, workers.worker"
+    "import alembic.command, gateway.ingest.backlog, gateway.ingest.files, gateway.listeners.cstore,"
+    " gateway.server, hl7, isopter.cli, openpyxl, pandas, psycopg, rich.progress, workers.worker"
 )
 SMALL = 10
 # Of --exams. The slower formats get fewer, as writing them takes longer than the benchmark.

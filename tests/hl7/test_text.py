@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from gateway.formats.hl7 import acks, files
 from gateway.formats.hl7.framing import Framer, frame
 from gateway.formats.hl7.message import parse
+from gateway.formats.hl7.obx_cache import COMPILED_AFTER
 from gateway.formats.hl7.reader import Reader
 from gateway.formats.hl7.text import STANDARD, escape, recode, unescape
 from gateway.record.findings import Unreadable
@@ -215,9 +216,10 @@ def test_a_layout_that_keeps_coming_is_read_as_it_was_the_first_time():
     practised = Reader(settings)
     ragged = oru(eye(f14="20240312"), "OBX|1|NM|131249^^DCM", md(f19="x"), order=obr(f7=""))
     for seed in FIELD, ragged, (EXAMPLES / "messages" / "clinic-record.hl7").read_bytes():
-        practised.read(seed)
+        for _ in range(COMPILED_AFTER):
+            practised.read(seed)
         novice = Reader(settings)
-        for body in seed, *(mutated(chance, seed) for _ in range(200)):
+        for body in seed, *(mutated(chance, seed) for _ in range(COMPILED_AFTER - 2)):
             assert practised.read(body) == novice.read(body), body
 
 

@@ -14,8 +14,9 @@ from msgspec import Struct
 from gateway.formats.hl7.errors import Error, Fault, ObxFault, Skipped
 from gateway.formats.hl7.mapping import Mapping, Study
 from gateway.formats.hl7.message import MAX_FIELD, Order, component
+from gateway.formats.hl7.obx_cache import OrderResults
 from gateway.formats.hl7.obx_groups import ObxGroup, group_by_exam
-from gateway.formats.hl7.obx_layout import CONFIRMING, CORRECTING, PROVISIONAL, OrderResults
+from gateway.formats.hl7.obx_layout import CONFIRMING, CORRECTING, PROVISIONAL
 from gateway.formats.hl7.vocabulary import Vocabulary
 from gateway.record.facts import Status
 from gateway.record.findings import Unreadable

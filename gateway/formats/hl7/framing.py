@@ -27,6 +27,12 @@ def unframe(raw: bytes) -> bytes:
     return raw[1:-2] if raw.startswith(START) and raw.endswith(END) else raw
 
 
+def _find(data: bytes, mark: bytes, start: int, stop: int) -> int:
+    """As `data.find`, which finds one byte ten times as fast as two."""
+    first = data.find(mark[0], start, stop)
+    return first if first < 0 else data.find(mark, first, stop)
+
+
 class Frame(Struct):
     raw: bytes | IO[bytes]  # a file if the frame is large
     size: int
@@ -72,9 +78,9 @@ class Framer:
                 if content is None:
                     break
                 start = content.start()
-            end = data.find(END, start)
+            end = _find(data, END, start, len(data))
             stop = len(data) if end < 0 else end + len(END)
-            restart = data.find(_RESTART, start + opening, stop)
+            restart = _find(data, _RESTART, start + opening, stop)
             if restart >= 0:
                 stop = restart
             elif end < 0:

@@ -65,6 +65,8 @@ class Order(Struct):
 
 
 def component(raw: str, number: int = 1, codec: str = "utf-8") -> str:
+    if not raw or raw.isalnum():
+        return raw if number == 1 else ""
     parts = raw.partition("~")[0].split("^", number)
     if len(parts) < number:
         return ""
@@ -78,7 +80,7 @@ class ObxTable:
     def __init__(self, segments: list[Segment], width: int = OBX_WIDTH) -> None:
         run = "".join([segment.run for segment in segments])
         rows = [row.split("|", width) for row in run.split("\rOBX|")[1:]]
-        self.first, self.count, self.size = segments[0].first_obx, len(rows), len(run)
+        self.first, self.count = segments[0].first_obx, len(rows)
         self._columns = list(zip_longest(*rows, fillvalue=""))
 
     def cell(self, index: int, field: int) -> str:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from gateway.formats.hl7.errors import Error, ObxFault
 from gateway.formats.hl7.mapping import IGNORE, LAYERS, Grouping, Mapping, Meaning, place
-from gateway.formats.hl7.message import OBX_WIDTH, ObxTable, Order, component
+from gateway.formats.hl7.message import component
 from gateway.formats.hl7.vocabulary import Coded, Entry, Term, Vocabulary
 from gateway.record.findings import TestedPlace, Unreadable
 from gateway.terminology import codes, synonyms, units
@@ -25,8 +25,6 @@ _NO_RESULT = frozenset("INO")
 _STATUSES = CORRECTING | PROVISIONAL | CONFIRMING | DELETING | _NO_RESULT | {"F", ""}
 FEWEST_GRID_POINTS = 40  # this many OBXs of one family are a field's points
 _LONGEST_CELL = 1000
-CACHE_SIZE = 256
-_LARGEST_CACHED = 32 * 1024  # characters of OBX
 
 
 class Obx(Struct):
@@ -129,34 +127,3 @@ class ObxLayout:
             row.number = int(row.sub_id[:9]) if self._mapping.points.order else None
         if row.number is not None and self._mapping.points.order is None:
             raise ObxFault(row.index, 3, "the points are numbered, and the mapping gives no points.order")
-
-
-class OrderResults(Struct):
-    layout: ObxLayout
-    values: Sequence[str]  # OBX-5 of each
-    times: Sequence[str]  # OBX-14 of each, or nothing
-    cacheable: bool
-
-
-class ObxLayoutCache:
-    """A sender repeats a few layouts all day, so each is worked out once."""
-
-    def __init__(self, mapping: Mapping, vocabulary: Vocabulary) -> None:
-        self._mapping, self._vocabulary = mapping, vocabulary
-        self._sites = [(field, number) for name, field, number in mapping.eye.fields if name == "OBX"]
-        self._width = max([OBX_WIDTH, *(field for field, _ in self._sites)])
-        self._known: dict[tuple[object, ...], ObxLayout] = {}
-
-    def read(self, order: Order) -> OrderResults:
-        table = ObxTable(order.segments, self._width)
-        columns: list[Sequence[str]] = [table.column(field) for field in FIELDS]
-        for field, number in self._sites:
-            columns.append([component(raw, number) if number else raw for raw in table.column(field)])
-        key, cacheable = (table.count, *map("|".join, columns)), table.size <= _LARGEST_CACHED
-        if (layout := self._known.get(key)) is None:
-            layout = ObxLayout(columns, self._mapping, self._vocabulary)
-            if len(self._known) >= CACHE_SIZE:
-                self._known = {}
-            if cacheable:
-                self._known[key] = layout
-        return OrderResults(layout, table.column(5) or [""] * table.count, table.column(14), cacheable)

@@ -15,8 +15,9 @@ from gateway.formats.hl7.errors import Error, Fault, ObxFault, Skipped
 from gateway.formats.hl7.exam_plans import ExamPlan, Planner
 from gateway.formats.hl7.mapping import IGNORE, Mapping
 from gateway.formats.hl7.message import MAX_FIELD, Order, Segment, component
+from gateway.formats.hl7.obx_cache import CACHE_SIZE, ObxLayoutCache, OrderResults
 from gateway.formats.hl7.obx_groups import ObxGroup
-from gateway.formats.hl7.obx_layout import CACHE_SIZE, ObxLayout, ObxLayoutCache, OrderResults
+from gateway.formats.hl7.obx_layout import ObxLayout
 from gateway.formats.hl7.obx_values import ValueReader
 from gateway.formats.hl7.times import moment, moment_at, not_a_date
 from gateway.formats.hl7.vocabulary import ASSESSMENT, Vocabulary
