@@ -5,7 +5,6 @@ import re
 from datetime import date
 
 import pytest
-from gateway.demo import clinic_messages
 from hl7apy.exceptions import HL7apyException
 from hl7apy.parser import parse_segment
 
@@ -15,6 +14,7 @@ from gateway.formats.hl7.reader import Reader
 from gateway.formats.hl7.text import decode
 from gateway.record.identity import PatientId
 from gateway.settings import Settings
+from isopter.demo import clinic_messages
 from tests.hl7.test_samples import SAMPLES, samples
 from tests.support.dialects import DIALECTS, EXAMPLES
 from tests.support.orus import adt_merge, fields
