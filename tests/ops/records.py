@@ -84,7 +84,9 @@ def fill(db):
     record.decide(db, Review(eye=Eye.OD, agrees=True, flags=frozenset(list(FlagCode)[:1]), md=-4.0, **by))
     record.decide(db, Unmerge(**by | {"patient": d}, into=A))
     assess(db)
-    kept = resources.Kept("Patient/1", A.id, at(0), b"digest", b"\x90", b'{"resourceType":"Patient"}')
+    kept = resources.StoredResource(
+        "Patient/1", A.id, at(0), b"digest", b"\x90", b'{"resourceType":"Patient"}'
+    )
     resources.keep(db, [kept], {held.message_id: ["Patient/2"]}, 60)
     with db.write() as connection:
         sent = outbox.update().where(outbox.c.eye_id.startswith(A.id), outbox.c.destination == "fhir")

@@ -67,7 +67,9 @@ def test_nothing_of_the_patient_is_left_and_nothing_brings_them_back(db, setting
     record.commit(db, [arrival(Merge(patient=ALIAS, into=GONE))])
     content = {"resourceType": "Observation", "subject": {"identifier": {"value": GONE.number}}}
     kept = [("Patient/1", GONE.id, b"Forgettable"), ("Observation/1", None, json.dumps(content).encode())]
-    resources.keep(db, [resources.Kept(name, who, at(0), b"", b"", text) for name, who, text in kept], {}, 0)
+    resources.keep(
+        db, [resources.StoredResource(name, who, at(0), b"", b"", text) for name, who, text in kept], {}, 0
+    )
     assess(db)
     before = meaning(db)
     assert {table for table, _ in traces(db)} >= {
