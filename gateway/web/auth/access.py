@@ -6,6 +6,7 @@ holds back the answer until the entries made with `caller.audit` are on disk.
 
 import asyncio
 import hmac
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Annotated
@@ -16,6 +17,7 @@ from starlette.concurrency import run_in_threadpool
 from gateway.monitoring import metrics
 from gateway.runtime.security import Security
 from gateway.store import audit, sessions, tokens
+from gateway.store.audit import Row as AuditRow
 from gateway.store.database import Database, StoreUnavailable
 from gateway.store.group_commit import GroupCommit
 from gateway.store.tokens import Scope
@@ -34,20 +36,25 @@ _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 
 
 class Caller:
-    def __init__(self, identity: Identity, log: GroupCommit[audit.Row, None], csrf: str = "") -> None:
+    def __init__(self, identity: Identity, log: GroupCommit[AuditRow, None], csrf: str = "") -> None:
         self.name = identity.name
         self.scopes = identity.scopes
         self.csrf = csrf  # for a browser's forms; empty for a bearer token
-        self._log, self._loop = log, asyncio.get_running_loop()
+        self._log, self._loop, self._loop_thread = log, asyncio.get_running_loop(), threading.get_ident()
         self._writes: list[asyncio.Future[None]] = []
 
     def audit(self, action: str, patient_ids: Iterable[str] = (), detail: str = "") -> None:
         """Safe from any thread, and never blocks. `detail` outlives an erasure: keep patient data out."""
         row = audit.row(self.name, action, patient_ids, detail)
-        self._loop.call_soon_threadsafe(lambda: self._writes.append(self._log.submit(row)))
+        if threading.get_ident() == self._loop_thread:
+            self._submit(row)
+        else:  # the loop runs this before it learns that the route's thread has finished
+            self._loop.call_soon_threadsafe(self._submit, row)
+
+    def _submit(self, row: AuditRow) -> None:
+        self._writes.append(self._log.submit(row))
 
     async def audited(self) -> None:
-        await asyncio.sleep(0)  # lets the loop submit the entries that `audit` has just queued
         for write in self._writes:
             await write
 
