@@ -9,7 +9,7 @@ from msgspec import Raw
 from pydantic import Field, HttpUrl, SecretStr
 
 from gateway.fhir_client.client import Client, Refused, ServerSettings
-from gateway.formats.fhir.incoming.envelope import GROUP_OF, Found, Request, Route
+from gateway.formats.fhir.incoming.envelope import GROUP_OF, Request, ResolvedResource, Route
 from gateway.formats.fhir.incoming.measurements import KNOWN
 from gateway.formats.fhir.incoming.parsing import Resource
 from gateway.formats.fhir.incoming.references import Unresolved
@@ -19,9 +19,9 @@ from gateway.runtime.outbound import Unavailable
 from gateway.settings import Section, Settings
 from gateway.terminology import codes
 
-# The note that a notification without a payload leaves for the follower.
-NUDGE = "follower-nudged"
-# One failure answers for every reference of the messages that come just after it.
+# The note that a notification without a payload leaves to ask for a poll at once.
+POLL_REQUEST = "follower-nudged"
+# After a failed lookup, the server is taken to be down for this long, so that messages do not each wait.
 _REST_SECONDS = 5
 _SEND_DELETES = "http://hapifhir.io/fhir/StructureDefinition/subscription-send-delete-messages"
 
@@ -61,7 +61,7 @@ class Hospital:
         server = settings.section(ServerSettings)
         return cls(server) if server.fhir_url else None
 
-    def find(self, path: str) -> Found | None:
+    def find(self, path: str) -> ResolvedResource | None:
         """`path` is `Type/id`, or asks for the group of one."""
         try:
             if time.monotonic() < self._resting_until:
@@ -69,7 +69,7 @@ class Hospital:
             member = path.removeprefix(GROUP_OF)
             resource = self.client.read(path) if member == path else self._group_of(member)
         except Refused as refusal:
-            return Found() if refusal.status == 410 else None
+            return ResolvedResource() if refusal.status == 410 else None
         except Unavailable as outage:
             # A refusal of one kind of resource, such as Device, says nothing of the others.
             if outage.status == 403:
@@ -78,9 +78,9 @@ class Hospital:
             raise Unresolved("transient", str(outage)) from None
         return self.found(resource) if resource else None
 
-    def found(self, resource: Json) -> Found:
+    def found(self, resource: Json) -> ResolvedResource:
         parsed = Resource(msgspec.json.encode(resource))
-        return Found(Raw(parsed.without("text")), self.address(resource), parsed.last_updated)
+        return ResolvedResource(Raw(parsed.without("text")), self.address(resource), parsed.last_updated)
 
     def address(self, resource: Json) -> str:
         return f"{self.base}{resource['resourceType']}/{resource.get('id')}"
@@ -99,7 +99,7 @@ class Hospital:
             wanted = {
                 "resourceType": "Subscription",
                 "status": "requested",
-                # Servers hide the header, so this is how a new token shows.
+                # Servers hide the header, so its digest here shows when the token has changed.
                 "reason": f"Isopter reads eye exams ({stable_id(criteria, token)[:8]})",
                 "criteria": criteria,
                 "channel": {
@@ -130,6 +130,5 @@ class Hospital:
 
 def from_server(hospital: Hospital | None, method: str = "", url: str = "") -> Request:
     """With no server configured, what a hook brings is still kept apart from what is sent directly."""
-    return Request(
-        Route.SERVER, hospital.base if hospital else "https://hook.invalid/", "FHIR server", method, url
-    )
+    base = hospital.base if hospital else "https://hook.invalid/"
+    return Request(Route.SERVER, base=base, sender="FHIR server", method=method, url=url)

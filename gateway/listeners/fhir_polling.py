@@ -1,4 +1,11 @@
-"""Fetching from the hospital's server: what has changed, and a patient's earlier exams."""
+"""Polling the hospital's FHIR server for what has changed, and for a new patient's earlier exams.
+
+- Each resource type has a cursor in the database, which moves only after a page is stored.
+- Each search starts a little before its cursor, and a version that is already stored is passed over. So
+  repeating a poll is harmless.
+- A cursor never passes the time at which its search began, by the server's clock where the server states it.
+- A deletion is believed only if reading the resource confirms it.
+"""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
@@ -8,7 +15,7 @@ import structlog
 
 from gateway.fhir_client.client import Refused
 from gateway.fhir_client.hospital import FOLLOWED, Hospital, from_server
-from gateway.formats.fhir.incoming.envelope import Found
+from gateway.formats.fhir.incoming.envelope import ResolvedResource
 from gateway.formats.fhir.incoming.parsing import Fault, Resource
 from gateway.formats.fhir.incoming.references import located
 from gateway.formats.fhir.terms import Json, escape_search_value
@@ -32,7 +39,7 @@ class Poller:
         self._since = since
 
     def start(self) -> None:
-        """Fix where following begins, even if the server cannot be reached yet."""
+        """Set the first cursors, even if the server cannot be reached yet."""
         for kind in FOLLOWED:
             # What was deleted before now was never fetched.
             for name, since in (kind, self._since), (f"{kind}/_history", datetime.now(UTC)):
@@ -108,7 +115,7 @@ class Poller:
 
     def _take(self, found: list[Json], backlog: bool) -> int:
         known = resources.last_written(self._db, list(map(self._hospital.address, found)))
-        fetched: dict[str, Found | None] = {}
+        fetched: dict[str, ResolvedResource | None] = {}
         batch: list[Received] = []
         for resource in found:
             original = msgspec.json.encode(resource)

@@ -1,6 +1,6 @@
 """Opening the database, and its transactions. A commit here is on disk when it returns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -14,6 +14,8 @@ from ml.errors import IsopterError
 
 if TYPE_CHECKING:  # the commit process has no use for pydantic
     from gateway.settings import Settings
+
+Given = Mapping[str, Any] | None  # a statement's parameters
 
 _POSTGRESQL = {
     # A server that vanishes without closing its sockets must become an error, not a hang.
@@ -79,9 +81,11 @@ class Database:
         """With its password, for another process to connect by."""
         return self.engine.url.render_as_string(hide_password=False)
 
-    def ping(self) -> None:
-        with self.read() as connection:
-            connection.execute(sa.select(1))
+    def is_up(self) -> bool:
+        try:
+            return bool(self.value(sa.select(1)))
+        except StoreUnavailable:
+            return False
 
     def close(self) -> None:
         if self.is_sqlite:
@@ -113,6 +117,27 @@ class Database:
         else:
             connection.execute(update.values({column: sa.bindparam("content")}), {"content": content})
             connection.detach()  # libpq never shrinks its buffer
+
+    def rows(self, query: sa.Executable, given: Given = None) -> Sequence[sa.Row[*tuple[Any, ...]]]:
+        """Run one query on a connection of its own. `row`, `values` and `value` give parts of its answer."""
+        with self.read() as connection:
+            return connection.execute(query, given).all()
+
+    def row(self, query: sa.Executable, given: Given = None) -> sa.Row[*tuple[Any, ...]] | None:
+        return next(iter(self.rows(query, given)), None)
+
+    def values(self, query: sa.Executable, given: Given = None) -> list[Any]:
+        return [row[0] for row in self.rows(query, given)]
+
+    def value(self, query: sa.Executable) -> Any:
+        return next(iter(self.values(query)), None)
+
+    def pages(self, key: sa.Column[str], size: int, *where: sa.ColumnElement[bool]) -> Iterator[list[str]]:
+        """A column's values in order, a page at a time, with no transaction left open between pages."""
+        query, last = sa.select(key).where(*where).order_by(key).limit(size), ""
+        while page := self.values(query.where(key > last)):
+            yield page
+            last = page[-1]
 
     def insert(self, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
         return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)

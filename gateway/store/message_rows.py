@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from gateway.record.corrections import about
 from gateway.record.facts import Decision, ExamReport, Fact, Merge, Status, Unmerge
-from gateway.record.messages import Arrival, Kept, Reading
+from gateway.record.messages import Arrival, Reading, StoredResource
 from ml.clinical.exams import Eye
 
 CORRECTION = "correction"
@@ -35,30 +35,30 @@ class FactRow(TypedDict):
 
 class MessageRows(Struct, array_like=True):
     digest: bytes
-    outcome: dict[str, str]
+    reading: dict[str, str]  # the message's columns that a replay may change
     message: dict[str, Any]  # its other columns
     facts: list[FactRow]
-    kept: tuple[Kept, ...]
+    kept: tuple[StoredResource, ...]
     awaits: tuple[str, ...]
 
 
 def rows_of(arrival: Arrival) -> MessageRows:
     return MessageRows(
-        sha256(arrival.body).digest()[:16],
-        outcome(arrival.reading),
-        {
+        digest=sha256(arrival.body).digest()[:16],
+        reading=reading_columns(arrival.reading),
+        message={
             "format": str(arrival.format),
             "origin": text(arrival.origin),
             "reply": arrival.reply,
             "body": arrival.body,
         },
-        fact_rows(arrival.reading.facts),
-        arrival.kept,
-        arrival.awaits,
+        facts=fact_rows(arrival.reading.facts),
+        kept=arrival.kept,
+        awaits=arrival.awaits,
     )
 
 
-def outcome(reading: Reading) -> dict[str, str]:
+def reading_columns(reading: Reading) -> dict[str, str]:
     return {
         "sender": text(reading.sender),
         "control_id": text(reading.control_id),

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from datetime import datetime
 
+import msgspec
 import sqlalchemy as sa
 from msgspec import Struct
 
@@ -41,7 +42,9 @@ class Message(Struct):
     size: int | None  # None once the body has expired or been erased
 
 
-_SUMMARY = sa.select(*messages.c[Message.__struct_fields__[:-1]], sa.func.length(messages.c.body))
+_SUMMARY = sa.select(
+    *messages.c[Message.__struct_fields__[:-1]], sa.func.length(messages.c.body).label("size")
+)
 
 
 def numbered(number: str) -> sa.Select[str]:
@@ -54,33 +57,26 @@ def numbered(number: str) -> sa.Select[str]:
 def find(db: Database, selection: Selection, most: int, after: int = 0) -> list[Message]:
     """Oldest first."""
     query = _SUMMARY.where(*conditions(selection), messages.c.id > after).order_by(messages.c.id).limit(most)
-    with db.read() as connection:
-        rows = connection.execute(query).all()
-    return [Message(*row[:2], Format(row.format), *row[3:7], State(row.state), *row[8:]) for row in rows]
+    return msgspec.convert(db.rows(query), list[Message], from_attributes=True)
 
 
 def extent(db: Database, selection: Selection, after: int = 0) -> tuple[int, int]:
     """How many messages are chosen, and the last one's id."""
     query = sa.select(sa.func.count(), sa.func.max(messages.c.id))
-    with db.read() as connection:
-        count, last = connection.execute(query.where(*conditions(selection), messages.c.id > after)).one()
+    count, last = db.rows(query.where(*conditions(selection), messages.c.id > after))[0]
     return count, last or 0
 
 
 def bodies(db: Database, ids: Collection[int]) -> dict[int, bytes]:
     query = sa.select(*messages.c["id", "body"]).where(messages.c.id.in_(ids), messages.c.body.is_not(None))
-    with db.read() as connection:
-        return {row.id: row.body for row in connection.execute(query)}
+    return {row.id: row.body for row in db.rows(query)}
 
 
 def stored_facts(db: Database, ids: Collection[int]) -> dict[int, set[bytes]]:
     """Each message's facts, still encoded."""
     found = defaultdict(set)
-    with db.read() as connection:
-        for row in connection.execute(
-            sa.select(*facts.c["message_id", "fact"]).where(facts.c.message_id.in_(ids))
-        ):
-            found[row.message_id].add(row.fact)
+    for row in db.rows(sa.select(*facts.c["message_id", "fact"]).where(facts.c.message_id.in_(ids))):
+        found[row.message_id].add(row.fact)
     return found
 
 
@@ -89,8 +85,7 @@ def facts_of(db: Database, message_id: int) -> list[Fact]:
 
 
 def patient_ids(db: Database, number: str) -> list[str]:
-    with db.read() as connection:
-        return list(connection.scalars(numbered(number)))
+    return db.values(numbered(number))
 
 
 def is_sender(sender: sa.ColumnElement[str], name: str) -> sa.ColumnElement[bool]:

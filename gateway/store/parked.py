@@ -41,7 +41,13 @@ def listing(db: Database, work: Work, most: int = 200) -> list[Parked]:
         if work is Work.MESSAGE:
             waiting = sa.select(*messages.c["id", "received", "sender", "control_id", "cause"]).where(HELD)
             return [
-                Parked(work, str(row.id), row.received, f"{row.sender} {row.control_id}".strip(), row.cause)
+                Parked(
+                    work,
+                    str(row.id),
+                    since=row.received,
+                    about=f"{row.sender} {row.control_id}".strip(),
+                    cause=row.cause,
+                )
                 for row in connection.execute(waiting.order_by(messages.c.id).limit(most))
             ]
         query: sa.Select[*tuple[Any, ...]]
@@ -54,7 +60,14 @@ def listing(db: Database, work: Work, most: int = 200) -> list[Parked]:
             query = query.join(patients, patients.c.id == eyes.c.patient_id)
             query = query.where(_PARKED_DELIVERY).order_by(outbox.c.changed)
         return [
-            Parked(work, key, datetime.fromtimestamp(changed, UTC), number, cause or "", patient_id)
+            Parked(
+                work,
+                key,
+                since=datetime.fromtimestamp(changed, UTC),
+                about=number,
+                cause=cause or "",
+                patient_id=patient_id,
+            )
             for key, changed, number, cause, patient_id in connection.execute(query.limit(most))
         ]
 
@@ -91,7 +104,7 @@ def dismiss(db: Database, work: Work, ids: Collection[str] | None = None) -> int
 
 def _unpark(db: Database, key: sa.Column[str], chosen: sa.ColumnElement[bool], **columns: object) -> int:
     with db.write() as connection:
-        # In the order that every writer locks them.
+        # The rows are locked in the order of their keys, as every writer does.
         connection.execute(sa.select(key).where(chosen).order_by(key).with_for_update())
         update = key.table.update().where(chosen).values(not_before=0, attempts=0, **columns)
         return connection.execute(update).rowcount
@@ -110,7 +123,7 @@ def _deliveries(ids: Collection[str] | None) -> list[sa.ColumnElement[bool]]:
 def _dismiss_messages(db: Database, ids: Collection[str] | None) -> int:
     """The body and the exams that were read stay. The patient's results are no longer marked incomplete."""
     selection, count = held(ids), 0
-    # What is held from now on has not been seen by whoever dismisses these.
+    # A message that is held after this moment is left alone: whoever dismisses these has not seen it.
     chosen = sa.select(messages.c.id).where(*conditions(selection), messages.c.id <= extent(db, selection)[1])
     while True:
         with db.write() as connection:

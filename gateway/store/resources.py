@@ -1,4 +1,4 @@
-"""The FHIR resources that were sent, the messages that wait for one, and the follower's bookkeeping."""
+"""The FHIR resources that were sent, the messages that wait for one, and the state of polling."""
 
 import time
 from collections.abc import Collection, Mapping
@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from gateway.record.identity import PatientId
-from gateway.record.messages import Kept, State
+from gateway.record.messages import State, StoredResource
 from gateway.store.database import Database
 from gateway.store.schema import fhir_awaited, fhir_resources, messages, notes, patients
 
@@ -32,25 +32,23 @@ class Waiting(Struct):
     body: bytes
 
 
-def get(db: Database, address: str) -> Kept | None:
-    with db.read() as connection:
-        row = connection.execute(_KEPT, {"address": address}).first()
-    return Kept(*row) if row else None
+def get(db: Database, address: str) -> StoredResource | None:
+    row = db.row(_KEPT, {"address": address})
+    return StoredResource(**row._asdict()) if row else None
 
 
 def last_written(db: Database, addresses: Collection[str]) -> dict[str, datetime]:
-    """Of those that are kept and not deleted."""
+    """When each of these resources was last written, if it is kept and not deleted."""
     c = fhir_resources.c
     query = sa.select(c.reference, c.written).where(
         c.reference.in_(addresses), c.content.is_distinct_from(b"")
     )
-    with db.read() as connection:
-        return dict(connection.execute(query).all())
+    return dict(db.rows(query))
 
 
 def keep(
     db: Database,
-    rows: Collection[Kept],
+    rows: Collection[StoredResource],
     awaits: Mapping[int, Collection[str]],
     again_in: float = FIRST_RETRY_SECONDS,
 ) -> None:
@@ -62,7 +60,7 @@ def keep(
 def write(
     db: Database,
     connection: sa.Connection,
-    rows: Collection[Kept],
+    rows: Collection[StoredResource],
     awaits: Mapping[int, Collection[str]],
     again_in: float = FIRST_RETRY_SECONDS,
 ) -> None:
@@ -88,9 +86,8 @@ def next_waiting(db: Database, lease_seconds: float) -> Waiting | None:
     c = fhir_awaited.c
     due = sa.select(c.message_id).where(c.not_before <= time.time()).order_by(c.not_before).limit(1)
     while True:
-        with db.read() as connection:
-            if (message_id := connection.scalar(due)) is None:
-                return None
+        if (message_id := db.value(due)) is None:
+            return None
         held = sa.select(*messages.c["id", "received", "body"]).where(
             messages.c.id == message_id, messages.c.state == State.HELD.value, messages.c.body.is_not(None)
         )
@@ -98,7 +95,7 @@ def next_waiting(db: Database, lease_seconds: float) -> Waiting | None:
             if row := connection.execute(held).first():
                 leased = fhir_awaited.update().values(not_before=time.time() + lease_seconds)
                 connection.execute(leased.where(c.message_id == message_id))
-                return Waiting(*row)
+                return Waiting(message_id=row.id, received=row.received, body=row.body)
             connection.execute(fhir_awaited.delete().where(c.message_id == message_id))
 
 
@@ -111,14 +108,12 @@ def repack(db: Database, message_id: int, body: bytes) -> bool:
 
 def known_patients(db: Database, ids: Collection[str]) -> list[PatientId]:
     query = sa.select(*patients.c["authority", "number"]).where(patients.c.id.in_(ids))
-    with db.read() as connection:
-        return [PatientId(*row) for row in connection.execute(query)]
+    return [PatientId(*row) for row in db.rows(query)]
 
 
 def next_to_backfill(db: Database) -> tuple[str, PatientId] | None:
     query = sa.select(*patients.c["id", "authority", "number"]).where(_UNFILLED).limit(1)
-    with db.read() as connection:
-        row = connection.execute(query).first()
+    row = db.row(query)
     return (row.id, PatientId(row.authority, row.number)) if row else None
 
 
@@ -128,19 +123,18 @@ def backfilled(db: Database, patient_id: str) -> None:
 
 
 def lease(db: Database, name: str, holder: str, seconds: float) -> bool:
-    """Take or renew a turn that only one worker may have."""
+    """Take or renew a lease that only one worker may hold."""
     note = sa.select(notes.c.value).where(notes.c.name == name)
     mine = {"holder": holder, "until": time.time() + seconds}
 
-    def taken(value: Mapping[str, object] | None) -> bool:
+    def held_by_another(value: Mapping[str, object] | None) -> bool:
         return value is not None and value["holder"] != holder and float(str(value["until"])) > time.time()
 
-    with db.read() as connection:
-        if taken(connection.scalar(note)):
-            return False
+    if held_by_another(db.value(note)):
+        return False
     with db.write() as connection:
         connection.execute(db.insert(notes).values(name=name, value=mine).on_conflict_do_nothing())
-        if taken(connection.scalar(note.with_for_update())):
+        if held_by_another(connection.scalar(note.with_for_update())):
             return False
         connection.execute(notes.update().where(notes.c.name == name).values(value=mine))
     return True
@@ -152,6 +146,6 @@ def _upsert(db: Database) -> sa.Executable:
     new = insert.excluded
     return insert.on_conflict_do_update(
         index_elements=["reference"],
-        set_={name: new[name] for name in Kept.__struct_fields__[1:]},
+        set_={name: new[name] for name in StoredResource.__struct_fields__[1:]},
         where=fhir_resources.c.written <= new.written,
     )

@@ -63,15 +63,13 @@ def create(db: Database, name: str, scopes: Iterable[Scope]) -> str:
 
 
 def listed(db: Database) -> list[Token]:
-    with db.read() as connection:
-        return [_token(row) for row in connection.execute(sa.select(tokens).order_by(tokens.c.created))]
+    return [_token(row) for row in db.rows(sa.select(tokens).order_by(tokens.c.created))]
 
 
 def find(db: Database, hashed: str) -> Token | None:
     """The token with this digest, unless it was revoked."""
-    with db.read() as connection:
-        query = sa.select(tokens).where(tokens.c.digest == hashed, tokens.c.revoked.is_(None))
-        row = connection.execute(query).first()
+    query = sa.select(tokens).where(tokens.c.digest == hashed, tokens.c.revoked.is_(None))
+    row = db.row(query)
     return _token(row) if row else None
 
 
@@ -120,4 +118,5 @@ def _row(secret: str, name: str, scopes: Iterable[Scope]) -> dict[str, object]:
 
 
 def _token(row: sa.Row[tuple[object, ...]]) -> Token:
-    return Token(row.digest, row.name, frozenset(map(Scope, row.scopes.split())), row.created, row.revoked)
+    scopes = frozenset(map(Scope, row.scopes.split()))
+    return Token(digest=row.digest, name=row.name, scopes=scopes, created=row.created, revoked=row.revoked)

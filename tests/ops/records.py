@@ -86,7 +86,9 @@ def fill(db):
     record.decide(db, msgspec.structs.replace(seen, at=at(3), flags=frozenset(urgent), priorities=urgent))
     record.decide(db, Unmerge(**by | {"patient": d}, into=A))
     assess(db)
-    kept = resources.Kept("Patient/1", A.id, at(0), b"digest", b"\x90", b'{"resourceType":"Patient"}')
+    kept = resources.StoredResource(
+        "Patient/1", A.id, at(0), b"digest", b"\x90", b'{"resourceType":"Patient"}'
+    )
     resources.keep(db, [kept], {held.message_id: ["Patient/2"]}, 60)
     with db.write() as connection:
         sent = outbox.update().where(outbox.c.eye_id.startswith(A.id), outbox.c.destination == "fhir")

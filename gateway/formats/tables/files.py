@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import date, timedelta
 from enum import StrEnum
-from functools import lru_cache
 from pathlib import Path
 
 from msgspec import Struct
@@ -15,14 +14,13 @@ from gateway.formats.tables.cells import AmbiguousDate, DateOrder
 from gateway.formats.tables.columns import TableError
 from gateway.formats.tables.reader import Row, encode
 from gateway.formats.tables.rows import ONE_CELL_OVER, UWHVF, Notify, rows
-from gateway.formats.tables.sheets import WORKBOOKS, Cells, sheets
+from gateway.formats.tables.sheets import Cells, sheets
 from gateway.record.findings import DEFAULT_PATTERN, Unreadable
 from gateway.record.identity import birth_from_age
 from gateway.settings import Settings
 from gateway.terminology import synonyms
 from ml.clinical.exams import DAYS_PER_YEAR, MEASURES, Kind
 
-SUFFIXES = WORKBOOKS | {".csv", ".tsv", ".tab"}
 _PERCENTAGES = [name for name, measure in MEASURES.items() if measure.unit == "%"]
 _UWHVF_START = date(2000, 1, 3)
 Sheets = Callable[[], Iterable[tuple[str, Cells | None]]]
@@ -57,11 +55,8 @@ class Spelling(Struct, frozen=True):
             raise TableError(f"{encoding!r} is not an encoding, such as cp1252 or utf-16") from None
 
 
-def split(
-    path: Path, settings: Settings, spelling: Spelling | None = None, notify: Notify = lambda notice: None
-) -> Iterator[tuple[str, bytes]]:
+def split(path: Path, settings: Settings, spelling: Spelling, notify: Notify) -> Iterator[tuple[str, bytes]]:
     """Where each row is, and its body. Raises TableError before the first row if the table is ambiguous."""
-    spelling = spelling or Spelling()
     return split_sheets(lambda: sheets(path, spelling.encoding), settings, spelling, notify)
 
 
@@ -218,7 +213,6 @@ class _Survey:
         return _UWHVF_START + timedelta(round((cells.age(age) - self._first_ages[patient]) * DAYS_PER_YEAR))
 
 
-@lru_cache(maxsize=4096)
 def _test(kind: Kind | None, eye: str, time: str | None, pattern: str | None) -> int:
     """What tells a row from the patient's others of that date."""
     clock = grid = None

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl
 
 from msgspec import Raw, Struct
 
-from gateway.formats.fhir.incoming.envelope import Filed, Request, Route
+from gateway.formats.fhir.incoming.envelope import Request, Route, Withdrawals
 from gateway.formats.fhir.incoming.parsing import MAX_ENTRIES, Fault, Resource, check_shape, decode
 from gateway.formats.fhir.incoming.references import located
 from gateway.formats.fhir.terms import ID
@@ -34,8 +34,8 @@ class Entry:
     skipped: str = ""
     facts: list[Fact] = field(default_factory=list)
     patient: PatientId | None = None
-    address: str | None = None  # where it is kept
-    filed: Filed = field(default_factory=list)
+    address: str | None = None  # under which it is stored
+    filed: Withdrawals = field(default_factory=list)
 
     def refuse(self, fault: Fault) -> None:
         self.problem = Problem(".".join(filter(None, (self.where, fault.where))), str(fault), fault.code)
@@ -103,13 +103,13 @@ def _entry(request: Request, where: str, listed: BundleEntry) -> Entry:
             if entry.id is None or request.route is Route.FILE:
                 raise Fault("not-supported", "delete by id over HTTP, or send the status entered-in-error")
         else:
-            _hold(entry, request, listed, url[3] if url and entry.method == "PUT" else None)
+            _attach_resource(entry, request, listed, url[3] if url and entry.method == "PUT" else None)
     except Fault as fault:
         entry.refuse(fault)
     return entry
 
 
-def _hold(entry: Entry, request: Request, listed: BundleEntry, condition: str | None) -> None:
+def _attach_resource(entry: Entry, request: Request, listed: BundleEntry, condition: str | None) -> None:
     if not listed.resource:
         raise Fault("structure", "there is no resource")
     # A Bundle that merely lists resources may come from any server, and says which in its full URLs.
