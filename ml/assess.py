@@ -13,7 +13,7 @@ from ml.models.estimates import estimate
 from ml.models.predictor import MAX_HORIZON_YEARS
 from ml.results import HORIZONS, Assessment, Model, Priority
 from ml.selection import select
-from ml.verdict import signs, wording
+from ml.verdict import signs, structure, wording
 from ml.verdict.limits import Limits
 from ml.verdict.priority import judge
 from ml.verdict.rules import Evidence
@@ -42,6 +42,7 @@ def _assessment(eye: Evidence, bundle: ModelBundle) -> Assessment:
         fields_used=len(chosen.fields),
         priority=verdict.priority,
         summary=wording.summary(chosen, found, verdict.headline),
+        structure=list(eye.structure),
         absent=absent,
         next_test_months=verdict.months if chosen.fields else 0,
         drivers=wording.drivers(chosen, found),
@@ -59,7 +60,7 @@ def _assess_batch(
     eyes = map(
         Evidence, selections, estimate(selections, batch, bundle, horizons), signs.read(batch), repeat(limits)
     )
-    return [_assessment(eye, bundle) for eye in eyes]
+    return [_assessment(eye._replace(structure=structure.regions(eye)), bundle) for eye in eyes]
 
 
 def assess(

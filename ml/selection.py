@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from ml.clinical.exams import DAYS_PER_YEAR, MEASURES, QUADRANTS, SECTORS, Exam, History, Kind, Strategy
 from ml.clinical.grids import Pattern
+from ml.clinical.oct_norms import is_spectralis
 from ml.clinical.series import Source, series_of, trend_pattern
+from ml.clinical.trends import scanner
 from ml.results import LeftOut
 
 MAX_FALSE_POSITIVES_PCT = 15  # as the Humphrey's own progression analysis
-MIN_CIRRUS_SIGNAL = 6
+MIN_CIRRUS_SIGNAL, MAX_CIRRUS_SIGNAL = 6, 10
 MIN_SPECTRALIS_QUALITY = 15
 ARTEFACT_RNFL_UM = 30  # thinner than a blind eye's, so the segmentation failed
 MIN_POINTS = 10  # fewer say too little to stand for a field
@@ -111,8 +113,7 @@ def _field_fault(exam: Exam) -> Reason | None:
 def _scan_fault(exam: Exam, rnfl: float | None) -> Reason | None:
     signal = exam.values.get("oct_signal")
     if signal is not None:
-        device = (exam.device or "").lower()
-        spectralis = "spectralis" in device or "heidelberg" in device
+        spectralis = is_spectralis(exam.device) or signal > MAX_CIRRUS_SIGNAL
         if signal < (MIN_SPECTRALIS_QUALITY if spectralis else MIN_CIRRUS_SIGNAL):
             return Reason.WEAK_SIGNAL
     return Reason.ARTEFACT if rnfl is not None and rnfl <= ARTEFACT_RNFL_UM else None
@@ -190,9 +191,11 @@ def _scans(
         if rnfl is not None:
             scans.append((exam, rnfl))
     if scans:
-        device = scans[-1][0].device
-        _keep([exam for exam, _ in scans], lambda exam: exam.device == device, Reason.OTHER_SCANNER, left_out)
-        scans = [scan for scan in scans if scan[0].device == device]
+        device = scanner(scans[-1][0])
+        _keep(
+            [exam for exam, _ in scans], lambda exam: scanner(exam) == device, Reason.OTHER_SCANNER, left_out
+        )
+        scans = [scan for scan in scans if scanner(scan[0]) == device]
     return scans, others
 
 

@@ -108,6 +108,11 @@ def device_trends(exams: Iterable[Exam]) -> list[Trend]:
     return _reported_trends(["md", "vfi"], groups)
 
 
+def scanner(exam: Exam) -> str:
+    """The same for every spelling of one device's name."""
+    return " ".join((exam.device or "").split()).casefold()
+
+
 def oct_trends(exams: Iterable[Exam]) -> list[Trend]:
     """Each thickness on each device: two devices read the same eye several micrometres apart."""
     groups: dict[str, list[Exam]] = defaultdict(list)
@@ -115,7 +120,7 @@ def oct_trends(exams: Iterable[Exam]) -> list[Trend]:
     for exam in exams:
         if not exam.values.keys().isdisjoint(_THICKNESSES):
             device = " ".join((exam.device or "").split())
-            groups[spellings.setdefault(device.casefold(), device)].append(exam)
+            groups[spellings.setdefault(scanner(exam), device)].append(exam)
     return _reported_trends(_THICKNESSES, groups)
 
 

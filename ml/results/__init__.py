@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from ml.clinical.exams import DAYS_PER_YEAR, Eye
 from ml.clinical.grids import Pattern
+from ml.clinical.thickness import Thinning as Thinning
 from ml.results.flag_table import FlagCode as FlagCode
 from ml.results.flag_table import Priority as Priority
 from ml.results.model_table import Level as Level
@@ -91,16 +92,6 @@ class TenTwoTrend(Struct, frozen=True):
     progression: Risk
 
 
-class Thinning(StrEnum):
-    """What the scans say of one region, in words for the page. Most pressing first."""
-
-    CONFIRMED = "thinning"
-    SEEN_ONCE = "thinner on one scan"
-    SUSPECT = "possibly thinning"
-    TOO_FEW_SCANS = "too few scans"
-    NONE = "no thinning beyond ageing"
-
-
 class Agreement(StrEnum):
     """How a region compares with the part of the field that it serves."""
 
@@ -130,8 +121,9 @@ class Region(Struct, frozen=True, kw_only=True):
     measure: str  # a key of MEASURES
     name: str
     device: str | None
-    scans: int
+    scans: int  # that were judged: those of the last eight years, and at least five
     thickness_um: float  # on the newest usable scan
+    earlier_um: float | None = None  # on the first scan; for a fall seen once, the mean of all before it
     date: date
     normal: NormalRange | None  # None where no norm is known for the device
     within_normal: bool | None  # not under `normal.low`

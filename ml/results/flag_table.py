@@ -65,7 +65,12 @@ class FlagCode(StrEnum):
     # fmt: off
     POSSIBLY_NEUROLOGICAL = "possibly-neurological", FlagSpec(
         "Possibly neurological", Priority.URGENT, months=1, headline="Possibly neurological loss")
-    # Pressure and acuity
+    HIGH_PRESSURE = "high-pressure", FlagSpec(
+        "High pressure", Priority.REVIEW, months=2, headline="The pressure is high")
+    LOW_PRESSURE = "low-pressure", FlagSpec(
+        "Very low pressure", Priority.REVIEW, months=4, headline="The pressure is very low")
+    ACUITY_FALL = "acuity-fall", FlagSpec("Acuity fell", Priority.REVIEW, months=2)
+    FOVEA_FALL = "fovea-fall", FlagSpec("Foveal sensitivity fell", Priority.REVIEW, months=2)
     RAPID_WORSENING = "rapid-worsening", FlagSpec(
         "Rapid worsening", Priority.REVIEW, months=3, model=Model.RAPID_WORSENING)
     ACCELERATION = "acceleration", FlagSpec(
@@ -81,9 +86,14 @@ class FlagCode(StrEnum):
     SUDDEN_CHANGE = "sudden-change", FlagSpec(
         "Sudden change", Priority.REPEAT, months=2, headline="A sudden change that needs confirming")
     CENTRAL_LOSS = "central-loss", FlagSpec("Central loss", model=Model.CENTRAL_FIELD)
-    # Structure
     RNFL_THINNING = "rnfl-thinning", FlagSpec(
         "RNFL thinning", Priority.REVIEW, months=4, headline="The RNFL is thinning")
+    GANGLION_CELL_THINNING = "ganglion-cell-thinning", FlagSpec(
+        "Ganglion cell thinning", Priority.REVIEW, months=4, headline="The ganglion cell layer is thinning")
+    POSSIBLE_THINNING = "possible-thinning", FlagSpec(
+        "Possible thinning", Priority.REPEAT, months=4, headline="One scan is thinner, and needs confirming")
+    RAISED_PRESSURE = "raised-pressure", FlagSpec(
+        "Raised pressure", Priority.WATCH, months=6, headline="The pressure is raised")
     # Caveats
     POSSIBLY_CATARACT = "possibly-cataract", FlagSpec("Possibly cataract")
     AT_FLOOR = "at-floor", FlagSpec(

@@ -17,7 +17,6 @@ SUSPECTED_IN_LONG_SERIES = 0.52
 FIXATION_DEG = 10
 RAPID_FLAG = 0.2  # over three times the share of all eyes that worsen rapidly
 DEEP_CENTRAL_DB = -12.0
-RNFL_THINNING_UM = -0.8  # a year; ageing takes 0.2 to 0.5
 
 
 def is_suspected(found: Estimates, fields: int) -> bool:
@@ -123,16 +122,6 @@ def _central_loss(eye: Evidence) -> str | None:
     if deep and eye.seen.has_points and not eye.chosen.has_recent_ten_two:
         return "A deep defect in the central 10 degrees is likely. Order a 10-2."
     return None
-
-
-@rule(FlagCode.RNFL_THINNING)
-def _rnfl_thinning(eye: Evidence) -> str | None:
-    if len(eye.chosen.scans) < 3 or eye.found.rnfl_rate + 2 * eye.found.rnfl_error >= RNFL_THINNING_UM:
-        return None
-    return (
-        f"The RNFL is thinning by {-eye.found.rnfl_rate:.1f} um a year, faster than ageing. "
-        "Check the scans' segmentation, and review the treatment."
-    )
 
 
 @rule(FlagCode.POSSIBLY_CATARACT)

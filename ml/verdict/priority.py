@@ -3,7 +3,15 @@
 from typing import NamedTuple
 
 from ml.results import Flag, FlagCode, Priority
-from ml.verdict import artefacts, caveats, changes, midline, outside_trend  # noqa: F401 - importing a module registers its rules
+from ml.verdict import (  # noqa: F401 - importing a module registers its rules
+    artefacts,
+    caveats,
+    changes,
+    clinical_values,
+    midline,
+    outside_trend,
+    structure,
+)
 from ml.verdict.rules import RULES, Evidence, Raised
 
 if _missing := set(FlagCode) - RULES.keys():

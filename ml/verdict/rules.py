@@ -1,10 +1,10 @@
 """Each flag has exactly one rule. It returns None, the flag's text, or a `Raised`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ml.models.estimates import Estimates
-from ml.results import FlagCode, Priority
+from ml.results import FlagCode, Priority, Region
 from ml.selection import Selection
 from ml.verdict.limits import Limits
 from ml.verdict.signs import Signs
@@ -17,6 +17,7 @@ class Evidence(NamedTuple):
     found: Estimates
     seen: Signs
     limits: Limits
+    structure: Sequence[Region] = ()
 
 
 class Raised(NamedTuple):
