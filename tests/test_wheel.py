@@ -22,7 +22,7 @@ def test_the_wheel_runs_the_demo_away_from_the_checkout(tmp_path):
     command = [sys.executable, "-c", script, "demo", "--exit", "--patients", "3"]
     shown = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     assert shown.startswith(str(site / "gateway/store/alembic"))
-    assert "Eyes at highest risk" in shown
+    assert "The most pressing eyes" in shown
 
     kept = subprocess.run(
         ["git", "ls-files", "gateway", "ml", "fhir_profiles"], cwd=ROOT, capture_output=True, text=True

@@ -133,7 +133,7 @@ def test_an_unreliable_newest_field_does_not_flatter_the_stage(clinic):
 
 
 def test_structure_is_shown_against_its_norms_and_beside_the_field(clinic):
-    history = cases.lay("RNFL quadrant thins", cases.stable_eyes(1, 0)[0], 0)
+    history = cases.lay("RNFL quadrant thins", cases.stable_eyes(1, 0)[0], 1)
     patient = clinic.admit(history.exams)
     regions = patient.result(history.eye).assessment.structure
     thinning = next(region for region in regions if region.verdict is Thinning.CONFIRMED)
