@@ -94,7 +94,6 @@ class FlagCode(StrEnum):
         "Possible thinning", Priority.REPEAT, months=4, headline="One scan is thinner, and needs confirming")
     RAISED_PRESSURE = "raised-pressure", FlagSpec(
         "Raised pressure", Priority.WATCH, months=6, headline="The pressure is raised")
-    # Caveats
     POSSIBLY_CATARACT = "possibly-cataract", FlagSpec("Possibly cataract")
     AT_FLOOR = "at-floor", FlagSpec(
         "At the floor", Priority.WATCH, months=6, headline="Too advanced to rule out worsening")

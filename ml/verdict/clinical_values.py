@@ -184,7 +184,7 @@ def _pressure(eye: Evidence) -> _Pressure | None:
 def _high_pressure(eye: Evidence) -> str | Raised | None:
     if not (iop := _pressure(eye)):
         return None
-    if iop.highest >= eye.limits.iop_urgent_mmhg:
+    if iop.highest >= eye.limits.iop_urgent_mmhg and not _is_stale(eye, iop.day):
         text = f"{iop.text(eye, iop.highest)} Unless it has been treated, see the patient within a day."
         return Raised(text, Priority.URGENT, "The pressure is very high", months=1)
     if iop.highest >= eye.limits.iop_review_mmhg:
@@ -199,7 +199,11 @@ def _raised_pressure(eye: Evidence) -> str | Raised | None:
         limits.iop_review_mmhg, limits.iop_urgent_mmhg
     ):
         return None
-    seen, md = iop.text(eye, iop.highest), eye.found.md.estimate if eye.chosen.fields else 0.0
+    # The better of the last two fields, so that one bad day is not taken for damage.
+    seen, md = (
+        iop.text(eye, iop.highest),
+        max(eye.found.newest, eye.found.previous) if eye.chosen.fields else 0.0,
+    )
     again = bool(iop.earlier) and iop.earlier[-1] >= limits.iop_raised_mmhg
     if md < SEVERE_MD or (md < MODERATE_MD and again):
         text = f"{seen} That is too high for an eye with this much loss. Review the target and the treatment."
