@@ -87,7 +87,7 @@ def estimate(
         bundle.predictor.earlier(batch),
     )
     seen, fields = confirm(batch, earlier, found.progression), Windows(batch.fields.eye, len(selections))
-    story = reconcile(found, earlier, seen, fields.one(batch.fields.td, 0), horizons)
+    story = reconcile(found, earlier, seen, fields.back(batch.fields.td, 0, 1), horizons)
     arrays = found._asdict() | seen._asdict() | story._asdict()
     arrays |= {
         "overall_rate": found.rate,

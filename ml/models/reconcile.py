@@ -152,14 +152,14 @@ def _md_forecast(
     return forecast.clip(LOWEST_MD_DB)
 
 
-def _point_forecast(found: Predictions, seen: Confirmation, last: Floats, shift: Floats) -> Floats:
-    """`last` is each eye's newest total deviation, and `shift` what a confirmed fall took from MD."""
+def _point_forecast(found: Predictions, seen: Confirmation, lately: Floats, held: Floats) -> Floats:
     points = found.point_forecast[:, : -len(OWN_HORIZONS)].copy()
-    points[..., :2] += shift[:, : -len(OWN_HORIZONS), None, None]
-    ceiling = np.maximum(found.normal, found.sensitivity)[:, None]
-    points[..., 0] = np.minimum(points[..., 0], ceiling)
-    real = np.where(seen.sudden[:, None] > 0, last + found.normal - 2, np.nan)[:, None]
-    points[..., 1] = np.fmin(np.minimum(points[..., 1], points[..., 0]), real)
+    estimate, low, sensitivity = points[..., 0], points[..., 1], lately + found.normal[:, None]
+    # After a confirmed fall, a point is not forecast to read better than it did in both of those fields.
+    estimate += held[:, None, None] * np.fmin(sensitivity.max(axis=1, keepdims=True) - estimate, 0)
+    np.minimum(estimate, np.maximum(found.normal, found.sensitivity)[:, None], out=estimate)
+    real = np.where(seen.sudden[:, None, None] > 0, sensitivity[:, :1] - 2, np.nan)
+    np.fmin(np.minimum(low, estimate), real, out=low)
     return points.clip(0)
 
 
@@ -173,9 +173,9 @@ def _milestones(seen: Confirmation, md: Floats, measured_then: Floats, noise: Fl
 
 
 def reconcile(
-    found: Predictions, earlier: Earlier, seen: Confirmation, last: Floats, horizons: Sequence[float]
+    found: Predictions, earlier: Earlier, seen: Confirmation, lately: Floats, horizons: Sequence[float]
 ) -> Story:
-    """`found` forecasts `horizons` and then OWN_HORIZONS. `last` is (eyes, 52) the newest total deviation."""
+    """`found` forecasts `horizons` and then OWN_HORIZONS. `lately` is (eyes, 2, 52) the newest deviations."""
     overall, recent = found.rate[:, 0], found.recent_rate[:, 0]
     accelerating = seen.confirmed & (found.acceleration >= _ACCELERATING) & (recent <= -0.5)
     accelerating &= recent <= overall - 0.3
@@ -190,7 +190,6 @@ def reconcile(
     held = ((seen.step - 2.5) / 1.5).clip(0, 1) * (seen.fall > 0)
     md = _level(found, seen, held)
     forecast = _md_forecast(found, seen, md, rate[:, 0], held, np.array([*horizons, *OWN_HORIZONS]))
-    shift = held[:, None] * (forecast - found.md_forecast)[..., 0].clip(max=0)
     return Story(
         progression=progression,
         rapid_worsening=rapid,
@@ -199,6 +198,6 @@ def reconcile(
         recent_rate=np.where(accelerating[:, None], rate, recent_rate),
         md=md,
         md_forecast=forecast[:, : len(horizons)],
-        point_forecast=_point_forecast(found, seen, last, shift),
+        point_forecast=_point_forecast(found, seen, lately, held),
         milestones=_milestones(seen, md, forecast[:, -1], found.noise),
     )
