@@ -204,7 +204,27 @@ _RESULT = {
         "The true rate of the points that one sector of the disc serves.",
         [part("sector", "code", "The sector", binding="sector"), *_interval("dB/a")],
     ),
-    "point-rates": (1, "The true rate of each point of the 24-2, in dB a year.", _POINTS),
+    "point-rates": (
+        1,
+        "The true rate of each point of the 24-2, in dB a year.",
+        [*_POINTS, part("worsening", "string", "The places whose own loss is sure", low=0)],
+    ),
+    "oct-region": (
+        "*",
+        "One thickness on the OCT, against its norm, against ageing and against the field.",
+        [
+            part("measure", "string", "Its column in Isopter's tables, such as rnfl_inferior"),
+            part("thickness", "Quantity", "On the newest usable scan", unit="um"),
+            part("date", "date", "That scan's date"),
+            part("scans", "integer", "How many scans it rests on"),
+            part("verdict", "string", "Whether it is thinning, in words"),
+            part("estimate", "Quantity", "Its rate, ageing included", low=0, unit="um/a"),
+            part("interval", "Range", "The rate's 90% interval", low=0),
+            part("normal", "Range", "The 5th to 95th percentile of a published sample", low=0),
+            part("normal-source", "string", "That sample", low=0),
+            part("field", "string", "How it compares with the field that it serves, in words", low=0),
+        ],
+    ),
     "forecast-md": ("*", "The MD that a later test would measure.", [_YEARS, *_interval("dB")]),
     "forecast-field": ("*", "The sensitivities that a later 24-2 would measure, in dB.", [_YEARS, *_POINTS]),
     "milestone": (

@@ -24,7 +24,7 @@ from gateway.record.identity import stable_id
 from gateway.record.results import Version
 from ml.clinical.exams import Eye
 from ml.clinical.grids import Pattern
-from ml.results import Assessment, Flag, Interval, Level, Measured, Model, PointIntervals
+from ml.results import Assessment, Flag, Interval, Level, Measured, Model, PointIntervals, Region
 
 # HL7's scale has no word for "too few tests to say".
 LEVEL_SYSTEMS = dict.fromkeys(Level, f"{HL7}/risk-probability") | {
@@ -170,7 +170,14 @@ def _progression(found: Assessment) -> list[Json]:
         named = {"url": "sector", "valueCode": sector}
         parts.append(extension("sector-rate", extension=[named, *_interval(rate, "dB/a")]))
     if found.point_rates:
-        parts.append(extension("point-rates", extension=_points(found.point_rates, Pattern.P24_2, found.eye)))
+        rates = _points(found.point_rates, Pattern.P24_2, found.eye)
+        if found.worsening_points:
+            places = _places(Pattern.P24_2, found.eye).split()
+            rates.append(
+                {"url": "worsening", "valueString": " ".join(places[p] for p in found.worsening_points)}
+            )
+        parts.append(extension("point-rates", extension=rates))
+    parts += [extension("oct-region", extension=_region(region)) for region in found.structure]
     for forecast in found.forecast:
         years = {"url": "years", "valueDecimal": forecast.years}
         parts.append(extension("forecast-md", extension=[years, *_interval(forecast.md, "dB")]))
@@ -205,6 +212,26 @@ def _qualifiers(version: Version, flags: list[Flag], view: View) -> list[Json]:
         if found.priority and flag.priority:
             said.append({"url": "priority", "valueCode": flag.priority})
         parts.append(extension("flag", extension=said))
+    return parts
+
+
+def _region(region: Region) -> list[Json]:
+    parts: list[Json] = [
+        {"url": "measure", "valueString": region.measure},
+        {"url": "thickness", "valueQuantity": quantity(region.thickness_um, "um")},
+        {"url": "date", "valueDate": region.date},
+        {"url": "scans", "valueInteger": region.scans},
+        {"url": "verdict", "valueString": region.verdict},
+        *(_interval(region.rate, "um/a") if region.rate else []),
+    ]
+    if normal := region.normal:
+        ends = {"low": quantity(normal.low, "um"), "high": quantity(normal.high, "um")}
+        parts += [
+            {"url": "normal", "valueRange": ends},
+            {"url": "normal-source", "valueString": normal.source},
+        ]
+    if region.field:
+        parts.append({"url": "field", "valueString": region.field})
     return parts
 
 
