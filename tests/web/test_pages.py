@@ -102,7 +102,9 @@ def test_a_report_with_every_flag_still_fits_one_page(clinic, browser):
     page.set_content(report(patient.chart, found, behind=True))
     assert len(re.findall(rb"/Type /Page\b", page.pdf(format="Letter"))) == 1
     page.emulate_media(media="print")
-    flags, trends, footer = (page.locator(part).last.bounding_box() for part in (".flags", ".trends", "footer"))
+    flags, trends, footer = (
+        page.locator(part).last.bounding_box() for part in (".flags", ".trends", "footer")
+    )
     assert flags["y"] + flags["height"] <= footer["y"] and trends["height"] > 100
 
 

@@ -12,8 +12,8 @@ from gateway.web.console.eye import views
 from ml.results import Assessment, Flag
 
 # In characters. A flag that is written out also takes its name and the rest of its last line.
-_FLAG_ROOM, _FLAG_OVERHEAD = 900, 45
-_MOST_NAMED = 10
+_FLAG_ROOM, _FLAG_OVERHEAD = 820, 45
+_MOST_NAMED = 6
 
 
 def _fitting(flags: list[Flag]) -> tuple[list[Flag], list[Flag], int]:
