@@ -198,10 +198,6 @@ class Assessment(Struct, frozen=True, kw_only=True):
         return next((flag.priority for flag in self.flags_of(models) if flag.opens_task), None)
 
     @property
-    def is_urgent(self) -> bool:
-        return self.priority is Priority.URGENT
-
-    @property
     def headline(self) -> str:
         return self.summary.partition(":")[0]
 

@@ -162,6 +162,13 @@ def _course(region: Region) -> str:
     return f"{_fall(region)} over {region.scans} scans ({rate.estimate:+.1f} um a year, {interval})"
 
 
+def _courses(found: Sequence[Region]) -> str:
+    """The two fastest are spelt out. The page lists them all."""
+    ordered = sorted(found, key=lambda region: region.rate.estimate if region.rate else 0)
+    others = ", ".join(f"the {_name(region)}" for region in ordered[2:])
+    return "; ".join(map(_course, ordered[:2])) + f"; and also {others}" * bool(others)
+
+
 def _against_field(found: Sequence[Region]) -> str:
     for agreement, words in (
         (Agreement.BOTH_WORSENING, "is worsening too"),
@@ -186,7 +193,7 @@ def _confirmed(eye: Evidence, ganglion: bool, subject: str) -> str | Raised | No
     ]
     if not found:
         return None
-    seen, last = "; ".join(map(_course, found)), max(region.date for region in found)
+    seen, last = _courses(found), max(region.date for region in found)
     if _is_stale(eye, found):
         text = f"{subject} was thinning up to {last}: {seen}. Scan it again on the same device."
         return Raised(text, Priority.WATCH, "Earlier thinning has not been followed up", months=6)
@@ -238,7 +245,7 @@ def _possible_thinning(eye: Evidence) -> str | Raised | None:
     suspect = [region for region in open_regions if region.verdict is Thinning.SUSPECT]
     if suspect and not _is_stale(eye, suspect):
         text = (
-            f"There may be thinning beyond ageing: {'; '.join(map(_course, suspect))}."
+            f"There may be thinning beyond ageing: {_courses(suspect)}."
             f"{_against_field(suspect)} Retest noise could explain it. Scan again at the next visit."
         )
         return Raised(text, Priority.WATCH, "Possibly thinning on OCT", months=6)
