@@ -54,7 +54,7 @@ def analyse(history: History, left_out: Collection[str] = ()) -> Analysis:
     fields = [Field(exam, counts(exam) and is_standard(exam)) for exam in history.exams if exam.pattern]
     used = [field.exam for field in fields if field.in_trends]
     all_series = point_series(history, used)
-    _describe(history, fields, all_series)
+    _describe(history, fields)
     standard = next((series for series in all_series if series.pattern is Pattern.P24_2), None)
     wide = next((series for series in all_series if series.pattern is not Pattern.P10_2), None)
     central = next((series for series in all_series if series.pattern is Pattern.P10_2), None)
@@ -71,7 +71,7 @@ def analyse(history: History, left_out: Collection[str] = ()) -> Analysis:
     )
 
 
-def _describe(history: History, fields: list[Field], all_series: list[Series]) -> None:
+def _describe(history: History, fields: list[Field]) -> None:
     """Give each field its deviations, indices and stage, a pattern at a time."""
     groups: dict[tuple[Pattern, Source], list[Field]] = defaultdict(list)
     for field in fields:
@@ -84,14 +84,11 @@ def _describe(history: History, fields: list[Field], all_series: list[Series]) -
         elif "md" in exam.values and exam.pattern is not Pattern.P10_2:
             field.stage = STAGES[int(stage_by_md(exam.values["md"]))]
 
-    def series_on(pattern: Pattern, source: Source, exams: list[Exam]) -> Series:
-        known = (s for s in all_series if (s.pattern, s.source, s.exams) == (pattern, source, exams))
-        return next(known, None) or series_of(history, exams, pattern, source)
-
     for (pattern, source), group in groups.items():
         exams = [field.exam for field in group]
-        own = series_on(pattern, source, exams)
-        graded = series_on(Pattern.P24_2, source, exams) if trend_pattern(pattern) is Pattern.P24_2 else None
+        own = series_of(history, exams, pattern, source)
+        holds_24_2 = trend_pattern(pattern) is Pattern.P24_2
+        graded = series_of(history, exams, Pattern.P24_2, source) if holds_24_2 else None
         stages = stage(graded.indices, graded.sensitivity) if graded else stage_by_md(own.indices.md)
         for field, row, rank in zip(group, zip(*own.indices, strict=True), stages.tolist(), strict=True):
             field.indices, field.source = Indices(*row), source

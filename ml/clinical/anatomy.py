@@ -42,8 +42,7 @@ def disc_angle(x: ArrayLike, y: ArrayLike) -> Floats:
 
 def sector_of(angle: ArrayLike) -> NDArray[np.intp]:
     """The index into SECTORS of each angle round the disc."""
-    sector: NDArray[np.intp] = np.digitize(np.asarray(angle, float), _SECTOR_EDGES) % len(SECTORS)
-    return sector
+    return np.digitize(np.asarray(angle, float), _SECTOR_EDGES) % len(SECTORS)
 
 
 @cache

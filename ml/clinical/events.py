@@ -68,12 +68,5 @@ def events(series: Indices, normal: Floats, limits: ChangeLimits) -> Events:
     strongest = np.sort(marks)[:, -ALERT_POINTS].tolist()
     marks[BASELINE_TESTS:, ~in_range & ~np.isnan(baseline)] = OUT_OF_RANGE
     by_run = (Alert.NONE, Alert.NONE, Alert.POSSIBLE, Alert.LIKELY)
-    alerts = [
-        Alert.BASELINE
-        if test < BASELINE_TESTS
-        else Alert.TOO_DEPRESSED
-        if depressed[test]
-        else by_run[longest]
-        for test, longest in enumerate(strongest)
-    ]
-    return Events(marks, alerts)
+    alerts = [Alert.TOO_DEPRESSED if low else by_run[n] for low, n in zip(depressed, strongest, strict=True)]
+    return Events(marks, [Alert.BASELINE] * min(len(alerts), BASELINE_TESTS) + alerts[BASELINE_TESTS:])

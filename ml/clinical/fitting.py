@@ -40,8 +40,7 @@ class Sample(NamedTuple):
     def weights(self) -> Floats:
         """Each person counts once, however many tests they took."""
         _, person, tests = np.unique(self.patients, return_inverse=True, return_counts=True)
-        weights: Floats = 1 / tests[person] / len(tests)
-        return weights
+        return 1 / tests[person] / len(tests)
 
 
 def _smooth(terms: list[Floats], values: list[Floats], penalty: float | None) -> tuple[Floats, float]:

@@ -51,8 +51,7 @@ def total_deviation(pattern: Pattern, sensitivity: ArrayLike, age: ArrayLike) ->
 def general_height(td: Floats) -> Floats:
     """The 85th percentile of total deviation: 7th highest of 52 points, 10th of 68."""
     rank = np.maximum((~np.isnan(td)).sum(axis=-1, keepdims=True) * 15 // 100, 1)
-    height: Floats = -np.take_along_axis(np.sort(-td), rank - 1, axis=-1)[..., 0]
-    return height
+    return -np.take_along_axis(np.sort(-td), rank - 1, axis=-1)[..., 0]
 
 
 def probability_level(deviation: Floats, limits: Floats) -> Levels:
@@ -65,8 +64,7 @@ def probability_level(deviation: Floats, limits: Floats) -> Levels:
 def _weighted_mean(values: Floats, weights: Floats) -> Floats:
     measured, weights = ~np.isnan(values), np.where(np.isnan(weights), 0, weights)
     total = measured @ weights
-    mean: Floats = np.where(measured, values, 0) @ weights / np.where(total > 0, total, np.nan)
-    return mean
+    return np.where(measured, values, 0) @ weights / np.where(total > 0, total, np.nan)
 
 
 @cache

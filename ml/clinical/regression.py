@@ -59,8 +59,7 @@ def point_changes(lines: Lines) -> NDArray[np.int8]:
     """-1 where a point worsens by the pointwise rule, 1 where it improves, else 0."""
     worse = (lines.slope <= -POINT_RATE_DB) & (lines.p <= POINT_P / 2)
     better = (lines.slope >= POINT_RATE_DB) & (lines.p >= 1 - POINT_P / 2)
-    change: NDArray[np.int8] = better.astype(np.int8) - worse
-    return change
+    return better.astype(np.int8) - worse
 
 
 @lru_cache(maxsize=32)

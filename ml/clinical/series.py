@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ml.clinical.exams import DAYS_PER_YEAR, Exam, History, Points, Strategy
-from ml.clinical.grids import Pattern
+from ml.clinical.grids import GRIDS, Pattern
 from ml.clinical.indices import Indices, as_24_2, from_total_deviation, total_deviation
 from ml.clinical.norms import REFERENCE_AGE, normal
 from ml.clinical.surface import Floats
@@ -44,9 +44,8 @@ def years_since_first(exams: Sequence[Exam]) -> Floats:
 
 def is_standard(exam: Exam) -> bool:
     """Whether this is a white size III threshold test, the only kind that the norms describe."""
-    return (
-        exam.strategy not in (Strategy.SWAP, Strategy.SCREENING) and exam.values.get("stimulus_size", 3) == 3
-    )
+    size = exam.values.get("stimulus_size", 3)
+    return exam.strategy not in (Strategy.SWAP, Strategy.SCREENING) and size == 3
 
 
 def points_of(exam: Exam, source: Source) -> Points | None:
@@ -69,16 +68,10 @@ def _ages(history: History, exams: Sequence[Exam]) -> Floats:
 
 def series_of(history: History, exams: list[Exam], pattern: Pattern, source: Source) -> Series:
     """The deviations and indices of exams that all have this source's points, read on one pattern."""
-    rows = [points_of(exam, source) for exam in exams]
-    points = np.array(
-        [
-            as_24_2(exam.pattern, np.array(row, float))
-            if exam.pattern and exam.pattern is not pattern
-            else row
-            for exam, row in zip(exams, rows, strict=True)
-        ],
-        float,
-    )
+    points = np.empty((len(exams), len(GRIDS[pattern])))
+    for test, exam in enumerate(exams):
+        row = np.array(points_of(exam, source), float)
+        points[test] = as_24_2(exam.pattern, row) if exam.pattern and exam.pattern is not pattern else row
     ages = _ages(history, exams)
     td = total_deviation(pattern, points, ages) if source is Source.RECOMPUTED else points
     return Series(pattern, source, exams, normal(pattern, ages), from_total_deviation(pattern, td, ages))

@@ -26,8 +26,7 @@ _CENTRE = [[GRIDS[Pattern.P24_2].index((x, y)) for x in (-3, 3)] for y in (3, -3
 
 def stage_by_md(md: ArrayLike) -> NDArray[np.intp]:
     """Indices into STAGES, from MD alone."""
-    stage: NDArray[np.intp] = np.less(md, MODERATE_MD).astype(np.intp) + np.less(md, SEVERE_MD)
-    return stage
+    return np.less(md, MODERATE_MD).astype(np.intp) + np.less(md, SEVERE_MD)
 
 
 def stage(fields: Indices, sensitivity: Floats) -> NDArray[np.intp]:

@@ -17,11 +17,8 @@ class Paper(StrEnum):
 
 def reproduce(paper: Paper, patients: "Sequence[Patient]", seed: int, effort: float = 1.0) -> "Reproduction":
     """Train and score one paper's networks. `effort` scales the epochs and the simulated cohort."""
-    from ml.papers import (  # not before: the command line lists Paper without loading torch
-        central,
-        glam,
-        rapid,
-    )
+    # Not before: the command line lists Paper without loading torch.
+    from ml.papers import central, glam, rapid
 
     protocols = {Paper.GLAM: glam, Paper.RAPID_WORSENING: rapid, Paper.CENTRAL_FIELD: central}
     reproduction: Reproduction = protocols[paper].reproduce(patients, seed, effort)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from ml.papers.central_network import FEATURES, POINTS, CentralNetwork
 from ml.papers.central_pairs import Pairs, eyes_with_fields, octopus_pairs, real_pairs, simulated_pairs
 from ml.papers.cohort import Patient, require
 from ml.papers.learning import Schedule, fit, rows, standardised, tensor
-from ml.papers.shapley import shapley_values
 from ml.training.figures import Bootstrap, Cell, Reproduction, Table, figure
 from ml.training.split import Share, share
 
@@ -56,9 +55,8 @@ def reproduce(patients: Sequence[Patient], seed: int, effort: float) -> Reproduc
             guesses[name][test] = guess[test]
             guesses[name][~paired] += guess[~paired] / _FOLDS
         chosen = np.random.default_rng(seed).permutation(test)[: math.ceil(_EXPLAINED * effort)]
-        importance.append(
-            shapley_values(trained[WITH], inputs[chosen], inputs[known], _ORDERS).abs().mean(dim=2)
-        )
+        shares = shapley_values(trained[WITH], inputs[chosen], inputs[known], _ORDERS)
+        importance.append(shares.abs().mean(dim=2))
         explained += chosen.tolist()
 
     own = {name: guess[paired] for name, guess in guesses.items()}
@@ -66,18 +64,15 @@ def reproduce(patients: Sequence[Patient], seed: int, effort: float) -> Reproduc
     tables.append(_attributions(pairs.patients[explained], torch.cat(importance).numpy()))
     if octopus:
         tables.append(_on_octopus(octopus, {name: guess[~paired] for name, guess in guesses.items()}))
-    title = (
-        f"The 10-2 from the 24-2: {len(pairs.patients):,} {kind}, of {len(set(pairs.patients)):,} patients"
-    )
-    return Reproduction(title, tables, networks)
+    counts = f"{len(pairs.patients):,} {kind}, of {len(set(pairs.patients)):,} patients"
+    return Reproduction(f"The 10-2 from the 24-2: {counts}", tables, networks)
 
 
 def _train(
     inputs: Tensor, central: Floats, known: NDArray[np.bool_], validating: NDArray[np.bool_], effort: float
 ) -> dict[str, CentralNetwork]:
-    training, validation = (
-        rows([inputs, tensor(central)], known & part) for part in (~validating, validating)
-    )
+    examples = inputs, tensor(central)
+    training, validation = rows(examples, known & ~validating), rows(examples, known & validating)
     networks = {WITH: CentralNetwork(with_features=True), WITHOUT: CentralNetwork(with_features=False)}
     for network in networks.values():
         fit(network, network.loss, training.copy, validation, _SCHEDULE.scaled(effort))
@@ -123,9 +118,8 @@ def _by_severity(pairs: Pairs, guess: Floats) -> Table:
         name: [int((stages == stage).sum()), *_figures(resampling, pairs.central, guess, stages == stage)]
         for stage, name in enumerate(["Mild, -6 dB or better", "Moderate", "Severe, under -12 dB"])
     }
-    return Table(
-        "By severity, with the nine features", ["24-2 MD", "Pairs", "MAE, dB", "RMSE, dB", "R2"], lines
-    )
+    columns = ["24-2 MD", "Pairs", "MAE, dB", "RMSE, dB", "R2"]
+    return Table("By severity, with the nine features", columns, lines)
 
 
 def _attributions(patients: NDArray[np.str_], importance: Floats) -> Table:
@@ -138,18 +132,32 @@ def _attributions(patients: NDArray[np.str_], importance: Floats) -> Table:
     columns = {name: importance[:, :POINTS][:, ring].mean(axis=1) for name, ring in rings.items()}
     features = zip(FEATURES, importance[:, POINTS:].T, strict=True)
     columns |= dict(sorted(features, key=lambda feature: -feature[1].mean()))
-    lines: dict[str, Sequence[Cell]] = {
-        name: [figure(resampling.means(each))] for name, each in columns.items()
-    }
+    lines = {name: [figure(resampling.means(each))] for name, each in columns.items()}
     return Table("Attributions", ["Input", "Mean absolute Shapley value at a 10-2 point, dB"], lines, 3)
 
 
 def _on_octopus(octopus: Pairs, guesses: dict[str, Floats]) -> Table:
     resampling = Bootstrap(octopus.patients)
-    lines: dict[str, Sequence[Cell]] = {
-        name: [figure(resampling.means(np.nanmean(abs(guess - octopus.central), axis=1)))]
-        for name, guess in guesses.items()
-    }
-    return Table(
-        f"Real central points of {len(octopus.patients):,} Octopus G1 fields", ["Model", "MAE, dB"], lines
-    )
+    errors = {name: np.nanmean(abs(guess - octopus.central), axis=1) for name, guess in guesses.items()}
+    lines = {name: [figure(resampling.means(error))] for name, error in errors.items()}
+    title = f"Real central points of {len(octopus.patients):,} Octopus G1 fields"
+    return Table(title, ["Model", "MAE, dB"], lines)
+
+
+@torch.no_grad()
+def shapley_values(
+    model: Callable[[Tensor], Tensor], cases: Tensor, background: Tensor, orders: int
+) -> Tensor:
+    """(cases, inputs, outputs): each input's share of the difference from the background's mean output.
+
+    It samples orders of the inputs (Strumbelj and Kononenko 2014).
+    """
+    count, inputs = cases.shape
+    shares = []
+    for _ in range(orders):
+        turn = torch.rand(count, inputs).argsort(dim=1)  # when each input takes the case's own value
+        start = background[torch.randint(len(background), (count,))]
+        walk = torch.where(turn[:, None] < torch.arange(inputs + 1)[:, None], cases[:, None], start[:, None])
+        steps = model(walk.flatten(0, 1)).view(count, inputs + 1, -1).diff(dim=1)
+        shares.append(steps.take_along_dim(turn[..., None], dim=1))
+    return torch.stack(shares).mean(dim=0)

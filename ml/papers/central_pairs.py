@@ -1,6 +1,6 @@
 """The 10-2 paper's examples: real pairs where there are enough, else real 24-2s with a simulated 10-2."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +10,11 @@ from scipy.special import ndtr
 from ml.clinical.exams import Exam, Eye
 from ml.clinical.grids import GRIDS, Pattern
 from ml.clinical.norms import normal_at
-from ml.clinical.series import is_standard, point_series
+from ml.clinical.series import point_series
 from ml.clinical.surface import Floats
 from ml.models.places import WIDE, central_normal, distances, resample
 from ml.papers.central_network import FEATURES
-from ml.papers.cohort import Followed, Patient, followed
+from ml.papers.cohort import Followed, Patient, followed, usable
 from ml.simulate.cohort import ten_twos
 from ml.training.central_cases import PAIR_WITHIN_DAYS
 
@@ -58,11 +58,9 @@ def _row(eye: Followed, test: int, days_apart: int, central: Floats) -> Row:
     return eye.patient, _wide(eye.series.pattern, found.td[test]), features, central
 
 
-def _pairs(rows: Iterator[Row]) -> Pairs | None:
-    columns = [
-        np.array(column) for column in zip(*(row for row in rows if not np.isnan(row[1]).any()), strict=True)
-    ]
-    return Pairs(*columns) if columns else None
+def _pairs(rows: Iterable[Row]) -> Pairs | None:
+    complete = [row for row in rows if not np.isnan(row[1]).any()]
+    return Pairs(*map(np.array, zip(*complete, strict=True))) if complete else None
 
 
 def eyes_with_fields(patients: Sequence[Patient], pattern: Pattern) -> list[Followed]:
@@ -70,21 +68,15 @@ def eyes_with_fields(patients: Sequence[Patient], pattern: Pattern) -> list[Foll
 
 
 def real_pairs(eyes: Sequence[Followed]) -> Pairs | None:
-    def rows() -> Iterator[Row]:
-        for eye in eyes:
-            history = eye.history
-            exams = [
-                exam
-                for exam in history.exams
-                if exam.pattern is Pattern.P10_2 and exam.id not in history.excluded
-            ]
-            for series in point_series(history, filter(_reliable, filter(is_standard, exams)))[:1]:
-                for exam, td in zip(series.exams, series.indices.td, strict=True):
-                    apart = [abs(exam.day - wide.day).days for wide in eye.series.exams]
-                    if min(apart) <= PAIR_WITHIN_DAYS and not np.isnan(td).any():
-                        yield _row(eye, int(np.argmin(apart)), min(apart), td)
-
-    return _pairs(rows())
+    rows = []
+    for eye in eyes:
+        exams = [exam for exam in usable(eye.history, _reliable) if exam.pattern is Pattern.P10_2]
+        for series in point_series(eye.history, exams)[:1]:
+            for exam, td in zip(series.exams, series.indices.td, strict=True):
+                apart = [abs(exam.day - wide.day).days for wide in eye.series.exams]
+                if min(apart) <= PAIR_WITHIN_DAYS and not np.isnan(td).any():
+                    rows.append(_row(eye, int(np.argmin(apart)), min(apart), td))
+    return _pairs(rows)
 
 
 def simulated_pairs(eyes: Sequence[Followed], seed: int) -> Pairs | None:

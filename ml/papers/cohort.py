@@ -22,18 +22,17 @@ class Followed(NamedTuple):
     age: float  # at its first test
 
 
+def usable(history: History, reliable: Callable[[Exam], bool]) -> list[Exam]:
+    return [e for e in history.exams if e.id not in history.excluded and is_standard(e) and reliable(e)]
+
+
 def followed(
     patients: Iterable[Patient], tests: int, reliable: Callable[[Exam], bool] = lambda _: True
 ) -> list[Followed]:
     """The eyes with at least this many reliable wide fields that have their points."""
     found = []
     for patient, history in patients:
-        fields = [
-            exam
-            for exam in history.exams
-            if exam.pattern is not Pattern.P10_2 and exam.id not in history.excluded
-            if is_standard(exam) and reliable(exam)
-        ]
+        fields = [exam for exam in usable(history, reliable) if exam.pattern is not Pattern.P10_2]
         for series in point_series(history, fields)[:1]:
             if len(series.exams) >= tests:
                 age = history.age(series.exams[0].day) or REFERENCE_AGE

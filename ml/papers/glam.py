@@ -47,9 +47,8 @@ def reproduce(patients: Sequence[Patient], seed: int, effort: float) -> Reproduc
 def _train(train: Eyes, validation: Eyes, seed: int, effort: float) -> dict[str, Glam]:
     torch.manual_seed(seed)
     published, examples = Glam(Design.FULL, WIDTH, _PUBLISHED_DROPOUT), train.examples()
-    fit(
-        published, published.loss, lambda: examples, validation.examples(), _PUBLISHED_SCHEDULE.scaled(effort)
-    )
+    schedule = _PUBLISHED_SCHEDULE.scaled(effort)
+    fit(published, published.loss, lambda: examples, validation.examples(), schedule)
 
     def on_redrawn_series(design: Design) -> Glam:
         torch.manual_seed(seed)
@@ -106,17 +105,14 @@ def _uncertainty(test: Eyes, answers: dict[str, Rates]) -> Table:
         error = abs(answers[name].mean[:, 0].numpy() - test.rates()[:, 0])
         sd = (answers[name].log_variance[:, 0] / 2).exp().numpy()
         rows[name] = [figure(resampling.means(error <= _Z_90 * sd)), float(spearmanr(sd, error).statistic)]
-    return Table(
-        "90% intervals of the MD rate", ["Model", "Coverage", "Rank correlation of SD and error"], rows
-    )
+    columns = ["Model", "Coverage", "Rank correlation of SD and error"]
+    return Table("90% intervals of the MD rate", columns, rows)
 
 
 def _attention(test: Eyes, answer: Rates) -> Table:
     fast, resampling = test.rates()[:, 0] < FAST_DB_A_YEAR, Bootstrap(test.patients)
-    rows: dict[str, Sequence[Cell]] = {
-        branch.capitalize(): [
-            figure(resampling.means(weight, among)) for among in (fast | ~fast, fast, ~fast)
-        ]
+    rows = {
+        branch.capitalize(): [figure(resampling.means(weight, among)) for among in (True, fast, ~fast)]
         for branch, weight in zip(BRANCHES, answer.attention.numpy().T, strict=True)
     }
     return Table("Attention weights", ["Branch", "All eyes", "Fast", "Slow"], rows)
@@ -131,9 +127,8 @@ def _foresight(train: Eyes, test: Eyes, networks: dict[str, Glam]) -> Table:
     guesses: dict[str, Floats] = {"Training median": median, "Plain regression": early.rates()[:, 0]}
     rows: dict[str, Sequence[Cell]] = {}
     if len(whole):
-        guesses |= {
-            name: _predict(networks[name], early).mean[:, 0].numpy() for name in (Design.FULL, Design.DATED)
-        }
+        for design in Design.FULL, Design.DATED:
+            guesses[design] = _predict(networks[design], early).mean[:, 0].numpy()
         resampling = Bootstrap(test.patients)
         rows = {name: [figure(resampling.means(abs(guess - whole)))] for name, guess in guesses.items()}
     title = f"From the first three tests, the slope of all five or more ({len(whole)} eyes)"

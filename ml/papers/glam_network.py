@@ -74,9 +74,8 @@ class Glam(nn.Module):
             self._summarise(self.encoder(fields), tests),
             self.clinical(clinical) * (self.design is not Design.NO_CLINICAL),
         )
-        projected = torch.stack(
-            [to(part) for to, part in zip(self.projections, branches, strict=True)], dim=1
-        )
+        parts = [project(part) for project, part in zip(self.projections, branches, strict=True)]
+        projected = torch.stack(parts, dim=1)
         attention = self.attention(projected.flatten(1)).softmax(dim=1)  # (eyes, 3)
         if self.design is Design.NO_ATTENTION:
             fused = projected.flatten(1)

@@ -88,6 +88,5 @@ def gather(patients: Sequence[Patient]) -> Eyes:
         years[own], td[own] = eye.years, eye.series.indices.td - UWHVF_NORM_GAP_DB
         md[own] = np.nanmean(td[own], axis=1)
     ages, male = [eye.age for eye in found], [eye.history.sex is Sex.MALE for eye in found]
-    return Eyes(
-        np.array([eye.patient for eye in found]), years, td, md, np.array(ages), np.array(male)
-    ).eligible()
+    names = np.array([eye.patient for eye in found])
+    return Eyes(names, years, td, md, np.array(ages), np.array(male)).eligible()

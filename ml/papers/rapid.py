@@ -13,21 +13,21 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 from ml.clinical.surface import Floats
+from ml.papers import rapid_inputs
 from ml.papers.cohort import FEWEST_CASES, Patient, require
 from ml.papers.learning import Schedule, fit, rows, standardised
-from ml.papers.rapid_inputs import (
-    MOST_FIELDS,
-    RAPID_DB_A_YEAR,
-    VARIANTS,
-    Cohort,
-    Variant,
-    cohort_of,
-    humphrey_eyes,
-    scanned_eyes,
-)
+from ml.papers.rapid_inputs import MOST_FIELDS, RAPID_DB_A_YEAR, VARIANTS, Cohort, Variant
 from ml.papers.rapid_network import VisionTransformer
 from ml.simulate import clinic
-from ml.training.figures import Bootstrap, Cell, Reproduction, Table, figure, operating_points
+from ml.training.figures import (
+    OPERATING_POINTS,
+    Bootstrap,
+    Cell,
+    Reproduction,
+    Table,
+    figure,
+    operating_points,
+)
 from ml.training.split import FOLDS, Share, fold, share
 
 SIMULATED_PATIENTS = 2962  # as many as the paper's
@@ -47,10 +47,11 @@ class Scores(NamedTuple):
 
 
 def reproduce(patients: Sequence[Patient], seed: int, effort: float) -> Reproduction:
-    real, scanned = humphrey_eyes(patients), scanned_eyes(patients)
+    real, scanned = rapid_inputs.humphrey_eyes(patients), rapid_inputs.scanned_eyes(patients)
     require(len(real), "eyes with five 24-2 fields and their points")
     people = clinic(max(math.ceil(SIMULATED_PATIENTS * effort), 50), seed, date(2020, 1, 1))
-    simulated = scanned_eyes((f"SIM{number}", eye) for number, eyes in enumerate(people) for eye in eyes)
+    named = ((f"SIM{number}", eye) for number, eyes in enumerate(people) for eye in eyes)
+    simulated = rapid_inputs.scanned_eyes(named)
     cohorts = [
         ("real", "Real 24-2 series", real, [variant for variant in VARIANTS if not variant.oct]),
         ("scanned", "Real series with a baseline OCT", scanned, VARIANTS),
@@ -61,7 +62,7 @@ def reproduce(patients: Sequence[Patient], seed: int, effort: float) -> Reproduc
     for key, title, eyes, variants in cohorts:
         if len(eyes) < FEWEST_CASES:
             continue
-        cohort = cohort_of(eyes)
+        cohort = rapid_inputs.cohort_of(eyes)
         splits, scores = _splits(cohort), {}
         for variant in variants:
             torch.manual_seed(seed)
@@ -132,19 +133,9 @@ def _table(title: str, cohort: Cohort, scores: dict[str, Scores]) -> Table:
     lines: dict[str, Sequence[Cell]] = {}
     for name, (fields, all_risk) in scores.items():
         risk, later = all_risk[tested], cohort.later_slope[tested, fields - 1]
-        aucs, unseen = (
-            resampling.aucs(rapid, risk),
-            resampling.aucs(later < RAPID_DB_A_YEAR, risk, ~np.isnan(later)),
-        )
+        aucs = resampling.aucs(rapid, risk)
+        unseen = resampling.aucs(later < RAPID_DB_A_YEAR, risk, ~np.isnan(later))
         gain = "-" if name == "V" else figure(aucs - one_field)
         lines[name] = [figure(aucs), gain, figure(unseen), *operating_points(rapid, risk)]
-    columns = [
-        "Model",
-        "AUC",
-        "Gain over V",
-        "AUC, label from unseen tests",
-        "Sensitivity",
-        "Specificity",
-        "Best F1",
-    ]
+    columns = ["Model", "AUC", "Gain over V", "AUC, label from unseen tests", *OPERATING_POINTS]
     return Table(f"{title}: {rapid.sum()} rapid of {len(rapid):,} eyes tested", columns, lines)

@@ -63,9 +63,7 @@ VARIANTS = (
 class Cohort(NamedTuple):
     patients: NDArray[np.str_]
     fields: Floats  # (eyes, 3, 12, 12) total deviation
-    indices: (
-        Floats  # (eyes, 3, 3): MD, PSD and years; after the first field, their change from the one before
-    )
+    indices: Floats  # (eyes, 3, 3): MD, PSD and years; after the first field, their change from the last
     reliability: Floats  # (eyes, 4) of the first field
     scans: Floats  # (eyes, 2, 12, 12) RNFL thickness
     oct: Floats
@@ -110,9 +108,8 @@ def scan_image(values: dict[str, float]) -> Floats:
     """(2, 12, 12): by quadrant and by clock hour. Where a scan lacks one, its other divisions stand in."""
     images = []
     for divisions in (_BY_QUADRANT, _BY_SECTOR, _BY_HOUR), (_BY_HOUR, _BY_SECTOR, _BY_QUADRANT):
-        names = next(
-            (names for names in divisions if values.keys() >= set(names)), ["rnfl_mean"] * len(_CELLS)
-        )
+        complete = (names for names in divisions if values.keys() >= set(names))
+        names = next(complete, ["rnfl_mean"] * len(_CELLS))
         images.append([values.get(name) for name in names])
     return np.array(images, float).reshape(2, SIDE, SIDE)
 

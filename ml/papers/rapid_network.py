@@ -40,9 +40,8 @@ class VisionTransformer(nn.Module):
         """Log odds of rapid worsening. fields and scans are (eyes, channels, 12, 12); scans may have none."""
         if self.training and scans.shape[1]:
             scans = _jittered(scans)
-        tokens = (
-            self.patches(torch.cat([fields, scans], dim=1)).flatten(2).transpose(1, 2)
-        )  # (eyes, 16, width)
+        images = torch.cat([fields, scans], dim=1)
+        tokens = self.patches(images).flatten(2).transpose(1, 2)  # (eyes, 16, width)
         tokens = torch.cat([self.summary.expand(len(tokens), -1, -1), tokens], dim=1) + self.positions
         features = self.features(self.layers(tokens)[:, 0])
         odds: Tensor = self.classifier(torch.cat([features, values], dim=1))[:, 0]

@@ -29,17 +29,14 @@ def _widening(interval: Tensor, truth: Tensor, *, floored: bool = False) -> Tens
     )
     if floored:  # an interval wholly below the floor covers a point that was not seen
         needed = torch.where((truth == 0) & (estimate <= 0), 0, needed)
-    return (
-        needed.sort().values[int(COVERAGE * len(needed))].clamp(0.7, 2)
-        if len(needed)
-        else truth.new_tensor(1.0)
-    )
+    if not len(needed):
+        return truth.new_tensor(1.0)
+    return needed.sort().values[int(COVERAGE * len(needed))].clamp(0.7, 2)
 
 
 def _soon(truth: Tensor, years: Tensor) -> Tensor:
-    return torch.where(
-        (years <= _CALIBRATED_YEARS).view(*years.shape, *[1] * (truth.ndim - 2)), truth, torch.nan
-    )
+    soon = (years <= _CALIBRATED_YEARS).view(*years.shape, *[1] * (truth.ndim - 2))
+    return torch.where(soon, truth, torch.nan)
 
 
 @torch.no_grad()
@@ -80,10 +77,8 @@ def _out_of_fold(by_member: Tensor, fold: Tensor) -> Tensor:
 @torch.no_grad()
 def md(predictor: Predictor, inputs: Inputs, later: Later) -> None:
     index = later.as_seen.nonzero()[:, 0]
-    answer, given = (
-        rows(later._replace(sensitivity=later.md), index),
-        rows(inputs._replace(points=inputs.rate), index),
-    )
+    answer = rows(later._replace(sensitivity=later.md), index)
+    given = rows(inputs._replace(points=inputs.rate), index)
     forecast = _out_of_fold(predictor.md(given, answer.years.nan_to_num()), answer.fold)
     predictor.md.widening.mul_(_widening(forecast, _soon(answer.md, answer.years)))
 

@@ -110,32 +110,25 @@ def cut(course: Course, seen: Iterable[int]) -> Case:
     """Nothing that was measured after the last test seen reaches the input."""
     seen, chosen = list(seen), course.chosen
     today = chosen.fields[seen[-1]].day
-    return Case(
-        course,
-        seen,
-        chosen._replace(
-            fields=[chosen.fields[test] for test in seen],
-            ten_twos=[exam for exam in chosen.ten_twos if exam.day <= today],
-            scans=[scan for scan in chosen.scans if scan[0].day <= today],
-            others=[exam for exam in chosen.others if exam.day <= today],
-        ),
+    known = chosen._replace(
+        fields=[chosen.fields[test] for test in seen],
+        ten_twos=[exam for exam in chosen.ten_twos if exam.day <= today],
+        scans=[scan for scan in chosen.scans if scan[0].day <= today],
+        others=[exam for exam in chosen.others if exam.day <= today],
     )
+    return Case(course, seen, known)
 
 
 def with_gaps(rng: Generator, chosen: Selection) -> Selection:
     """The gaps that real records have: no birth date, no PSD, points for some tests only."""
-    luck = rng.random(3)
+    luck, fields = rng.random(3), chosen.fields
     if luck[0] < 0.08 and not has_points(chosen.fields[-1]):
         chosen = chosen._replace(history=replace(chosen.history, birth_date=None))
     if luck[1] < 0.12 and chosen.device_md:
-        chosen = chosen._replace(
-            fields=[replace(exam, values={"md": exam.values["md"]}) for exam in chosen.fields]
-        )
+        fields = [replace(exam, values={"md": exam.values["md"]}) for exam in fields]
     if luck[2] < 0.2 and chosen.device_md:
-        chosen = chosen._replace(
-            fields=[without_points(e) if rng.random() < 0.4 else e for e in chosen.fields]
-        )
-    return chosen
+        fields = [without_points(exam) if rng.random() < 0.4 else exam for exam in fields]
+    return chosen._replace(fields=fields)
 
 
 def windows(rng: Generator, eyes: Iterable[Course], extra: int) -> list[Case]:

@@ -14,7 +14,7 @@ from ml.models.encode import central_deviations, deviations
 from ml.models.places import central_normal
 from ml.selection import Selection, has_points, select
 from ml.simulate import cohort, fields
-from ml.training.cases import Course, cut, without_indices
+from ml.training.cases import Course, cut, without_indices, without_points
 
 PAIR_WITHIN_DAYS = 30
 _HIDDEN = {
@@ -47,9 +47,7 @@ def _blank(exam: Exam, hidden: Sequence[int]) -> Exam:
     for place in hidden:
         points[place] = None
     name = "sensitivity" if exam.sensitivity else "total_deviation"
-    return replace(
-        without_indices(exam), **{"sensitivity": None, "total_deviation": None, name: tuple(points)}
-    )
+    return replace(without_points(without_indices(exam)), **{name: tuple(points)})
 
 
 def hide_centre(exam: Exam, history: History, also: Sequence[int] = ()) -> CentralCase:
@@ -65,11 +63,7 @@ def hidden_centres(eyes: Iterable[Course], rng: Generator | None = None) -> list
     for course in eyes:
         for exam in course.chosen.fields:
             if exam.pattern in _HIDDEN and has_points(exam):
-                more = (
-                    [i for i in _G1_CENTRE if rng.random() < 0.5]
-                    if rng and exam.pattern is Pattern.G1
-                    else []
-                )
+                more = [i for i in _G1_CENTRE if rng and exam.pattern is Pattern.G1 and rng.random() < 0.5]
                 cases.append(hide_centre(exam, course.chosen.history, more))
     return cases
 
@@ -95,10 +89,8 @@ def real_pairs(eyes: Iterable[Course]) -> list[CentralCase]:
             test = int(np.argmin(apart))
             if apart[test] <= PAIR_WITHIN_DAYS and has_points(chosen.fields[test]):
                 before = cut(course, range(test + 1)).chosen
-                before = before._replace(
-                    ten_twos=[exam for exam in before.ten_twos if exam.day < ten_two.day]
-                )
-                cases.append(CentralCase(before, _centre(ten_two, chosen.history)))
+                earlier = [exam for exam in before.ten_twos if exam.day < ten_two.day]
+                cases.append(CentralCase(before._replace(ten_twos=earlier), _centre(ten_two, chosen.history)))
     return cases
 
 
@@ -127,7 +119,6 @@ def simulated_pairs(rng: Generator, eyes: fields.Eyes, tests: int) -> list[Centr
                 Exam(Eye.OD, cohort.day(when), pattern=pattern, sensitivity=cohort.as_points(points))
                 for pattern, points in read.items()
             ]
-        cases.append(
-            CentralCase(select(History(Eye.OD, tuple(exams), cohort.day(-eyes.age[eye]))), truth[eye])
-        )
+        history = History(Eye.OD, tuple(exams), cohort.day(-eyes.age[eye]))
+        cases.append(CentralCase(select(history), truth[eye]))
     return cases

@@ -1,6 +1,6 @@
 """What reproducing a paper gives: tables of figures with bootstrap intervals, and the trained networks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from torch import nn
 from ml.clinical.surface import Floats
 
 RESAMPLES = 1000
+OPERATING_POINTS = "Sensitivity", "Specificity", "Best F1"  # the columns that `operating_points` fills
 
 
 class Figure(NamedTuple):
@@ -32,7 +33,7 @@ Cell = Figure | float | int | str
 class Table(NamedTuple):
     title: str
     columns: Sequence[str]  # the first names the rows
-    rows: dict[str, Sequence[Cell]]
+    rows: Mapping[str, Sequence[Cell]]
     decimals: int = 2
 
     def markdown(self) -> str:
@@ -78,8 +79,7 @@ class Bootstrap:
 
     def r2s(self, truth: Floats, guess: Floats, among: NDArray[np.bool_] | bool = True) -> Floats:
         variance = self.means(truth**2, among) - self.means(truth, among) ** 2
-        r2: Floats = 1 - self.means((guess - truth) ** 2, among) / np.where(variance > 1e-9, variance, np.nan)
-        return r2
+        return 1 - self.means((guess - truth) ** 2, among) / np.where(variance > 1e-9, variance, np.nan)
 
     def aucs(
         self, positive: NDArray[np.bool_], score: Floats, among: NDArray[np.bool_] | bool = True

@@ -63,9 +63,8 @@ def sampler(weights: Tensor) -> Callable[..., Tensor]:
     below = weights.double().cumsum(0)
 
     def draw(*shape: int) -> Tensor:
-        return torch.searchsorted(
-            below, torch.rand(shape, dtype=below.dtype, device=below.device) * below[-1]
-        )
+        uniform = torch.rand(shape, dtype=below.dtype, device=below.device)
+        return torch.searchsorted(below, uniform * below[-1])
 
     return draw
 
@@ -83,6 +82,5 @@ def pinball(interval: Tensor, truth: Tensor, *, floored: bool = False) -> Tensor
 def log_loss(odds: Tensor, truth: Tensor) -> Tensor:
     """The mean over the truths that are not NaN."""
     known = (~truth.isnan()).to(odds)
-    return binary_cross_entropy_with_logits(
-        odds, truth.nan_to_num(), known, reduction="sum"
-    ) / known.sum().clamp(min=1)
+    total = binary_cross_entropy_with_logits(odds, truth.nan_to_num(), known, reduction="sum")
+    return total / known.sum().clamp(min=1)

@@ -168,9 +168,8 @@ class Simulator:
             eyes = eyes._replace(rate=rng.permutation(eyes.rate))
             years = fields.schedule(rng, len(eyes.age), tests)
             chosen = map(select, cohort.histories(rng, eyes, years, scanned_share=0.3))
-            inputs.append(
-                read(self.predictor, [self._indices_alone(c) if rng.random() < 0.06 else c for c in chosen])
-            )
+            mixed = [self._indices_alone(one) if rng.random() < 0.06 else one for one in chosen]
+            inputs.append(read(self.predictor, mixed))
             true = cohort.truth(eyes, years)
             truths.append(Rates(*_tensors(self.predictor, true.vfi_rate, true.point_rates, true.progressing)))
         return fit.stack(inputs), fit.stack(truths)
@@ -182,9 +181,8 @@ class Simulator:
             past = fields.schedule(self.rng, len(eyes.age), tests)
             ahead = np.sort(self.rng.random((len(past), 3)) ** 1.5 * 8 + 0.1, axis=1)
             histories = cohort.histories(self.rng, eyes, np.hstack([past, past[:, -1:] + ahead]))
-            windows = [
-                cases.cut(course, range(tests)) for course in cases.courses([("", h) for h in histories])
-            ]
+            courses = cases.courses([("", history) for history in histories])
+            windows = [cases.cut(course, range(tests)) for course in courses]
             tables.append(_series(self.predictor, windows, [1.0] * len(windows), real=False))
         inputs, later = zip(*tables, strict=True)
         return fit.stack(inputs), fit.stack(later)

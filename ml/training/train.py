@@ -13,6 +13,7 @@ from ml.clinical.grids import Pattern
 from ml.clinical.indices import md_weights
 from ml.errors import IsopterError
 from ml.models.bundle import Cohort, ModelBundle, Provenance, best_device, pack
+from ml.models.central_field.networks import CentralInputs
 from ml.models.encode import encode
 from ml.models.networks import Widened
 from ml.models.places import SEEING
@@ -22,7 +23,7 @@ from ml.training import calibrate, cases, central_cases, fit, stages, tables
 from ml.training.cases import Course, Patients
 from ml.training.fit import Trainer
 from ml.training.split import Share, share
-from ml.training.tables import LONG_SERIES, SIMULATED, Simulator, eye_weights, points_only
+from ml.training.tables import LONG_SERIES, SIMULATED, Centres, Simulator, eye_weights, points_only
 
 MIN_TRAINING_EYES = 50
 MIN_CENTRAL_PAIRS = 50  # among the validation patients, for the 10-2 to lose its `preliminary` mark
@@ -33,10 +34,8 @@ _FINE_TUNING_PACE = 0.1
 def _fit_rates(
     trainer: Trainer, predictor: Predictor, rng: Generator, series: list[Course], g1: list[Course]
 ) -> None:
-    if both := [c.chosen for c in series if c.chosen.device_md and all(map(has_points, c.chosen.fields))][
-        :2000
-    ]:
-        batch = encode(both)
+    if both := [c.chosen for c in series if c.chosen.device_md and all(map(has_points, c.chosen.fields))]:
+        batch = encode(both[:2000])
         ours = batch.fields.td @ md_weights(Pattern.P24_2)[SEEING]
         predictor.device_md_offset.fill_(float(np.median(ours - batch.tests.md)))
     seen = predictor.observe(encode([cases.with_gaps(rng, course.chosen) for course in series])).evidence
@@ -85,15 +84,7 @@ def _fit_outlook(
     calibrate.rapid(predictor, inputs.eye, later)
 
 
-def _fit_central(
-    trainer: Trainer,
-    predictor: Predictor,
-    simulator: Simulator,
-    wide: list[Course],
-    g1: list[Course],
-    count: int,
-) -> None:
-    inputs, truth = tables.centres(predictor, simulator.rng, points_only(wide), g1, simulator.pairs(count))
+def _fit_central(trainer: Trainer, predictor: Predictor, inputs: CentralInputs, truth: Centres) -> None:
     _fit_twice(
         predictor.central,
         lambda allowed: stages.fit_central(trainer, predictor, inputs, truth, allowed),
@@ -124,9 +115,8 @@ def train(
     """The files of a new bundle, from scratch or from `start`. Patients of the test share are never read."""
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)
-    patients = sorted(
-        (eye for eye in patients if share(eye[0]) is not Share.TEST), key=lambda e: (e[0], e[1].eye)
-    )
+    patients = [eye for eye in patients if share(eye[0]) is not Share.TEST]
+    patients.sort(key=lambda eye: (eye[0], eye[1].eye))
     wide, g1 = cases.courses(patients), cases.courses(patients, Pattern.G1)
     series = [course for course in wide if len(course.years) >= 3]
     if (found := round(sum(eye_weights(series)))) < MIN_TRAINING_EYES:
@@ -148,7 +138,8 @@ def train(
     stages.fit_change(trainer, predictor, *simulated)
     del simulated
     _fit_outlook(trainer, predictor, simulator, wide, count // 8)
-    _fit_central(trainer, predictor, simulator, wide, g1, count // 8)
+    centres = tables.centres(predictor, rng, points_only(wide), g1, simulator.pairs(count // 8))
+    _fit_central(trainer, predictor, *centres)
 
     trained_on, validated_on = _cohort(wide + g1, Share.TRAIN), _cohort(wide + g1, Share.VALIDATION)
     validated = validated_on.central_pairs >= MIN_CENTRAL_PAIRS

@@ -12,12 +12,12 @@ from ml.clinical.grids import GRIDS, Pattern
 from ml.clinical.norms import normal
 from ml.errors import IsopterError
 from ml.papers import Paper, central, glam, reproduce
+from ml.papers.central import shapley_values
 from ml.papers.central_pairs import eyes_with_fields, octopus_pairs, real_pairs
 from ml.papers.glam_network import Design, Glam
 from ml.papers.glam_series import gather
 from ml.papers.learning import Schedule, fit
 from ml.papers.rapid_inputs import field_image, scan_image
-from ml.papers.shapley import shapley_values
 from ml.simulate import clinic, cohort, fields
 from ml.training.figures import Bootstrap, figure, operating_points
 from ml.training.split import Share, share
