@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from gateway.formats.tables.files import Spelling
-from gateway.formats.tables.records import Frame
+from gateway.formats.tables.sheets import Frame
 from gateway.ingest.files import Files, UnreadInput
 from gateway.record.chart import Chart
 from gateway.settings import Settings, environment

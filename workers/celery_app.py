@@ -41,11 +41,5 @@ def run(settings: Settings) -> None:
 
         # Celery takes a moment to stop, in which the jobs must not claim further batches.
         signals.worker_shutting_down.connect(lambda **_: worker.stop(), weak=False)
-        options = [
-            "--pool=threads",
-            "--concurrency=4",
-            "--without-mingle",
-            "--without-gossip",
-            "--without-heartbeat",
-        ]
-        app.worker_main(["--quiet", "worker", *options])
+        alone = "--without-mingle", "--without-gossip", "--without-heartbeat"
+        app.worker_main(["--quiet", "worker", "--pool=threads", "--concurrency=4", *alone])

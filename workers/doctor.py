@@ -59,11 +59,8 @@ def _gpu(_: Settings) -> Iterator[Finding]:
         else:
             yield Finding(Level.OK, f"{torch.cuda.get_device_name()}, with CUDA {torch.version.cuda}.")
     elif shutil.which("nvidia-smi"):
-        fix = (
-            f"Update the driver for CUDA {torch.version.cuda}"
-            if torch.version.cuda
-            else "Install torch with CUDA"
-        )
+        cuda = torch.version.cuda
+        fix = f"Update the driver for CUDA {cuda}" if cuda else "Install torch with CUDA"
         yield Finding(Level.WARN, "An NVIDIA driver is installed, but torch sees no GPU.", f"{fix}.")
     else:
         yield Finding(Level.OK, "None: the models run on the CPU.")
@@ -77,9 +74,8 @@ def _bundle(settings: Settings) -> Iterator[Finding]:
             if not health.inspect(db).behind and (active := model_bundles.active(db)):
                 files = model_bundles.content(db, active)
     bundle = ModelBundle.load(device="cpu") if files is None else ModelBundle.from_files(files, "cpu")
-    yield Finding(
-        Level.OK, f"The {'shipped' if files is None else 'active'} bundle, {bundle.version}, loads."
-    )
+    which = "shipped" if files is None else "active"
+    yield Finding(Level.OK, f"The {which} bundle, {bundle.version}, loads.")
 
 
 CHECKS: dict[str, Check] = {"settings": _settings, "worker": _threads, "GPU": _gpu, "models": _bundle}

@@ -56,9 +56,8 @@ class Follower:
             except Unavailable as outage:
                 log.warning("follow_paused", cause=str(outage))
                 self._poll_at = 0
-                self._steps = _idle(
-                    outage.retry_after or min(_OUTAGE_SECONDS, self._options.fhir_poll_seconds)
-                )
+                pause = outage.retry_after or min(_OUTAGE_SECONDS, self._options.fhir_poll_seconds)
+                self._steps = _idle(pause)
                 break
             except StopIteration:
                 continue
@@ -101,10 +100,8 @@ class Follower:
             yield 0 if waiting else None
 
     def _subscribe(self, hospital: Hospital) -> Iterator[int]:
-        if self._options.fhir_hook_url and self._options.fhir_hook_token:
-            hospital.subscribe(
-                str(self._options.fhir_hook_url), self._options.fhir_hook_token.get_secret_value()
-            )
+        if (url := self._options.fhir_hook_url) and (token := self._options.fhir_hook_token):
+            hospital.subscribe(str(url), token.get_secret_value())
             yield 0
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -51,11 +51,15 @@ def existing_database(data_dir: Path | None) -> "Database":
     return database(settings(data_dir=data_dir), must_exist=True)
 
 
-def moment(text: str) -> datetime:
+def _moment(text: str) -> datetime:
     try:
         return datetime.fromisoformat(text).astimezone()
     except (ValueError, OverflowError):
         raise typer.BadParameter("write it as 2024-03-12 or 2024-03-12T09:30") from None
+
+
+def time_option(help: str) -> Any:
+    return typer.Option(parser=_moment, metavar="TIME", help=help)
 
 
 def printable(text: str) -> str:

@@ -141,11 +141,8 @@ def list_bundles(data_dir: DataDir = None) -> None:
     db = existing_database(data_dir)
     for version in (None, *model_bundles.listing(db)):
         try:
-            bundle = (
-                ModelBundle.load(device="cpu")
-                if version is None
-                else ModelBundle.from_files(model_bundles.content(db, version), "cpu")
-            )
+            files = None if version is None else model_bundles.content(db, version)
+            bundle = ModelBundle.load(device="cpu") if files is None else ModelBundle.from_files(files, "cpu")
             about = f"{bundle.version}{'' if version else f' ({SHIPPED})'}  {bundle.manifest.provenance}"
         except BundleError as fault:
             about = f"{version or SHIPPED}  {fault}"
@@ -181,7 +178,6 @@ def rollback(data_dir: DataDir = None) -> None:
 
 
 def _announce(version: str | None) -> None:
-    typer.echo(
-        f"{f'Bundle {version}' if version else 'The shipped bundle'} is active. Workers switch by themselves."
-    )
+    name = f"Bundle {version}" if version else "The shipped bundle"
+    typer.echo(f"{name} is active. Workers switch by themselves.")
     typer.echo("Stored results stay as they are until an eye's next exam, or `isopter replay --reassess`.")

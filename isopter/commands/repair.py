@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gateway.record.states import State, Work
-from isopter.commands.common import DataDir, database, existing_database, moment, printable, settings
+from isopter.commands.common import DataDir, database, existing_database, printable, settings, time_option
 from ml.errors import IsopterError
 
 if TYPE_CHECKING:
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from gateway.store.database import Database
 
 app = typer.Typer()
-parked = typer.Typer(help="List, retry or dismiss work that keeps failing.", no_args_is_help=True)
-app.add_typer(parked, name="parked")
+group = typer.Typer(help="List, retry or dismiss work that keeps failing.", no_args_is_help=True)
+app.add_typer(group, name="parked")
 
 _CHANGES_SHOWN = 20
 
@@ -50,14 +50,12 @@ def status(
         return f"{many:,}{oldest}" + (f" ({stuck:,} parked)" if stuck else "")
 
     workers = [f"{w.name} on {w.device}, bundle {w.bundle}" for w in now.workers] or ["none is running"]
+    deliveries = waiting(now.undelivered, now.oldest_undelivered_seconds, now.parked_deliveries)
     for label, value in [
         ("Messages", ", ".join(f"{many:,} {state}" for state, many in totals.messages.items()) or "0"),
         ("Assessed", f"{count(totals.eyes, 'eye')} of {count(totals.patients, 'patient')}"),
         ("Eyes waiting", waiting(now.pending, now.oldest_pending_seconds, now.parked_eyes)),
-        (
-            "Deliveries waiting",
-            waiting(now.undelivered, now.oldest_undelivered_seconds, now.parked_deliveries),
-        ),
+        ("Deliveries waiting", deliveries),
         ("Messages held", waiting(now.held, now.oldest_held_seconds)),
         ("Active bundle", now.bundle),
         *(("Worker", worker) for worker in workers),
@@ -67,12 +65,8 @@ def status(
 
 @app.command()
 def replay(
-    since: Annotated[
-        datetime | None, typer.Option(parser=moment, metavar="TIME", help="Received from.")
-    ] = None,
-    until: Annotated[
-        datetime | None, typer.Option(parser=moment, metavar="TIME", help="Received before.")
-    ] = None,
+    since: Annotated[datetime | None, time_option("Received from.")] = None,
+    until: Annotated[datetime | None, time_option("Received before.")] = None,
     sender: Annotated[str | None, typer.Option(help="APPLICATION, or APPLICATION|FACILITY.")] = None,
     patient: Annotated[str | None, typer.Option(help="A patient's number.")] = None,
     state: Annotated[State | None, typer.Option(case_sensitive=False, help="Those in this state.")] = None,
@@ -144,9 +138,8 @@ def _run(db: "Database", replay: "Replay", dry_run: bool) -> None:
         typer.echo(f"Resuming after message {replay.resumes_after}; --restart starts again.")
     transitions: Counter[str] = Counter()
     changed = 0
-    with Progress(
-        *Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)
-    ) as progress:
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=Console(stderr=True)) as progress:
         task = progress.add_task("Replaying", total=replay.total)
         for step in replay:
             progress.advance(task, step.messages)
@@ -178,18 +171,17 @@ def _check_all_found(work: Work, ids: list[str] | None, count: int) -> None:
         raise IsopterError(f"{missed} of those ids named nothing parked. See `isopter parked list {work}`.")
 
 
-@parked.command("list")
+@group.command("list")
 def list_parked(
     work: Annotated[Work | None, typer.Argument(help="One kind of work.")] = None,
     most: Annotated[int, typer.Option(min=1, help="How many of each kind.")] = 200,
     data_dir: DataDir = None,
 ) -> None:
     """Show held messages, and parked eyes and deliveries, each with its cause."""
-    from gateway.store import audit
-    from gateway.store import parked as store
+    from gateway.store import audit, parked
 
     db = existing_database(data_dir)
-    found = [store.listing(db, kind, most + 1) for kind in ([work] if work else Work)]
+    found = [parked.listing(db, kind, most + 1) for kind in ([work] if work else Work)]
     items = [item for some in found for item in some[:most]]
     audit.command(db, "view-parked", {item.patient_id for item in items if item.patient_id})
     for item in items:
@@ -201,18 +193,17 @@ def list_parked(
         typer.echo("Nothing is parked.")
 
 
-@parked.command()
+@group.command()
 def retry(work: Work, ids: Ids = None, everything: Everything = False, data_dir: DataDir = None) -> None:
     """Try parked work again. A message is read again under the present mappings."""
     from gateway.ingest import replay as replays
-    from gateway.store import audit
-    from gateway.store import parked as store
+    from gateway.store import audit, parked
 
     site = settings(data_dir=data_dir)
     db, chosen = database(site, must_exist=True), _chosen(ids, everything)
-    run = replays.Replay(db, site, store.held(chosen), restart=True) if work is Work.MESSAGE else None
-    count = run.total if run else store.retry(db, work, chosen)
-    audit.command(db, f"retry-{work}", *store.for_audit(work, chosen, count))
+    run = replays.Replay(db, site, parked.held(chosen), restart=True) if work is Work.MESSAGE else None
+    count = run.total if run else parked.retry(db, work, chosen)
+    audit.command(db, f"retry-{work}", *parked.for_audit(work, chosen, count))
     if run:
         _run(db, run, dry_run=False)
     else:
@@ -220,14 +211,13 @@ def retry(work: Work, ids: Ids = None, everything: Everything = False, data_dir:
     _check_all_found(work, chosen, count)
 
 
-@parked.command()
+@group.command()
 def dismiss(work: Work, ids: Ids = None, everything: Everything = False, data_dir: DataDir = None) -> None:
     """Give up on parked work. A message's body is kept; an eye's outdated result is withdrawn."""
-    from gateway.store import audit
-    from gateway.store import parked as store
+    from gateway.store import audit, parked
 
     db, chosen = existing_database(data_dir), _chosen(ids, everything)
-    count = store.dismiss(db, work, chosen)
-    audit.command(db, f"dismiss-{work}", *store.for_audit(work, chosen, count))
+    count = parked.dismiss(db, work, chosen)
+    audit.command(db, f"dismiss-{work}", *parked.for_audit(work, chosen, count))
     typer.echo(f"{count:,} dismissed.")
     _check_all_found(work, chosen, count)

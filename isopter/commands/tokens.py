@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
-from isopter.commands.common import DataDir, database, existing_database, moment, printable, settings
+from isopter.commands.common import DataDir, database, existing_database, printable, settings, time_option
 from ml.errors import IsopterError
 
 app = typer.Typer()
-tokens = typer.Typer(help="Create, list and revoke access tokens.", no_args_is_help=True)
-app.add_typer(tokens, name="tokens")
+group = typer.Typer(help="Create, list and revoke access tokens.", no_args_is_help=True)
+app.add_typer(group, name="tokens")
 
 _ENTRIES_SHOWN = 50
 Name = Annotated[str, typer.Argument(help="Who holds it, as the audit log names them.")]
@@ -25,32 +25,31 @@ class OutputFormat(StrEnum):
     JSON = "json"
 
 
-@tokens.command()
+@group.command()
 def create(
     name: Name,
     scope: Annotated[list[str], typer.Option(help="send, read, review, admin or monitor; may be repeated.")],
     data_dir: DataDir = None,
 ) -> None:
     """Make a token, and print it this once."""
-    from gateway.store import audit
-    from gateway.store import tokens as store
+    from gateway.store import audit, tokens
 
     words = " ".join(scope).lower().replace(",", " ").split()
-    if not words or not set(words) <= set(store.Scope):
-        raise IsopterError(f"A scope is one of {', '.join(store.Scope)}.")
+    if not words or not set(words) <= set(tokens.Scope):
+        raise IsopterError(f"A scope is one of {', '.join(tokens.Scope)}.")
     db = database(settings(data_dir=data_dir))
-    secret = store.create(db, name, map(store.Scope, words))
+    secret = tokens.create(db, name, map(tokens.Scope, words))
     audit.command(db, "create-token", detail=f"{name}: {' '.join(words)}")
     typer.echo(secret)
     typer.echo(f"Only its hash is stored, in {db.engine.url}. Copy it now.", err=True)
 
 
-@tokens.command("list")
+@group.command("list")
 def list_tokens(data_dir: DataDir = None) -> None:
     """Show each token's name, scopes and dates."""
-    from gateway.store import tokens as store
+    from gateway.store import tokens
 
-    found = store.listed(existing_database(data_dir))
+    found = tokens.listed(existing_database(data_dir))
     width = max((len(token.name) for token in found), default=0)
     for token in found:
         scopes, revoked = ",".join(sorted(token.scopes)), token.revoked
@@ -61,16 +60,15 @@ def list_tokens(data_dir: DataDir = None) -> None:
         typer.echo("There are no tokens yet.")
 
 
-@tokens.command()
+@group.command()
 def revoke(name: Name, data_dir: DataDir = None) -> None:
     """Revoke a token, and end the browser sessions that it began."""
-    from gateway.store import audit
-    from gateway.store import tokens as store
+    from gateway.store import audit, tokens
 
     db = existing_database(data_dir)
-    store.revoke(db, name)
+    tokens.revoke(db, name)
     audit.command(db, "revoke-token", detail=name)
-    time.sleep(store.TRUST_SECONDS)
+    time.sleep(tokens.TRUST_SECONDS)
     typer.echo(f"{name} is revoked on every gateway.")
 
 
@@ -79,8 +77,8 @@ def search_audit(
     actor: Annotated[str | None, typer.Option(help="A token's name, shell:USER or oidc:SUBJECT.")] = None,
     action: Annotated[str | None, typer.Option(help="As the log spells it.")] = None,
     patient: Annotated[str | None, typer.Option(help="A patient's number, or their id.")] = None,
-    since: Annotated[datetime | None, typer.Option(parser=moment, metavar="TIME", help="From.")] = None,
-    until: Annotated[datetime | None, typer.Option(parser=moment, metavar="TIME", help="Before.")] = None,
+    since: Annotated[datetime | None, time_option("From.")] = None,
+    until: Annotated[datetime | None, time_option("Before.")] = None,
     output: Annotated[OutputFormat, typer.Option("--format", case_sensitive=False)] = OutputFormat.TEXT,
     most: Annotated[
         int | None, typer.Option(min=1, help="How many.", show_default="50 as text, else all")
@@ -96,9 +94,8 @@ def search_audit(
     ids = audit.patient_ids(db, patient) if patient else None
     wanted = audit.Filter(actor=actor, action=action, patients=ids, since=since, until=until)
     audit.command(db, "view-audit" if output is OutputFormat.TEXT else "export-audit")
-    entries = islice(
-        audit.export(db, wanted), most or (_ENTRIES_SHOWN if output is OutputFormat.TEXT else None)
-    )
+    most = most or (_ENTRIES_SHOWN if output is OutputFormat.TEXT else None)
+    entries = islice(audit.export(db, wanted), most)
     if output is OutputFormat.CSV:
         from gateway.web.console.pages import csv_text
 

@@ -91,10 +91,8 @@ def erase(
     plan = erasure.plan(db, names, erasure.identify(db, names, number.strip(), authority))
     if not plan.messages and not plan.eyes:
         raise IsopterError(f"Nothing is stored about a patient with the number {number}.")
-    typer.echo(
-        "Numbers   "
-        + ", ".join(f"{one.number!r} of {one.authority!r} (id {one.id})" for one in plan.patients)
-    )
+    numbers = ", ".join(f"{one.number!r} of {one.authority!r} (id {one.id})" for one in plan.patients)
+    typer.echo(f"Numbers   {numbers}")
     typer.echo(
         f"Messages  {len(plan.messages):,}, of which {len(plan.shared):,} are about other patients too"
     )
