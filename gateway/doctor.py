@@ -150,12 +150,9 @@ def _fhir_server(settings: Settings) -> Iterator[Finding]:
         # The metadata are open to all, so only a search shows that the credentials work.
         client.request("GET", "Patient", {"identifier": "urn:isopter:doctor|nobody"})
     except (Unavailable, Refused) as fault:
-        denied = fault.status in (401, 403)
-        fix = (
-            "ISOPTER_FHIR_TOKEN, or the SMART settings"
-            if denied
-            else "ISOPTER_FHIR_URL and ISOPTER_FHIR_CA_FILE"
-        )
+        fix = "ISOPTER_FHIR_URL and ISOPTER_FHIR_CA_FILE"
+        if fault.status in (401, 403):
+            fix = "ISOPTER_FHIR_TOKEN, or the SMART settings"
         yield Finding(Level.FAIL, f"{client.url}: {fault}", f"Check {fix}.")
         return
     finally:

@@ -6,7 +6,7 @@ import gc
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import structlog
 import uvicorn
@@ -30,8 +30,7 @@ from ml.errors import IsopterError
 log = structlog.get_logger()
 
 
-@dataclass(frozen=True)
-class Ports:
+class Ports(NamedTuple):
     mllp: int
     http: int
     dicom: int | None

@@ -44,10 +44,8 @@ class OruSettings(Section):
 
     def tls(self) -> ssl.SSLContext | None:
         files = self.oru_ca_file, self.oru_client_certificate
-        secure = (
-            (any(files) or not is_loopback(self.oru_host or "")) if self.oru_tls is None else self.oru_tls
-        )
-        return client_tls(*files) if secure else None
+        by_default = any(files) or not is_loopback(self.oru_host or "")
+        return client_tls(*files) if self.oru_tls or (self.oru_tls is None and by_default) else None
 
 
 class OruSender:
@@ -75,20 +73,17 @@ class OruSender:
         if not self._models:  # what was sent before every model fell silent must not be left to go stale
             result = msgspec.structs.replace(version.result, withdrawn=True)
             version = msgspec.structs.replace(version, result=result)
-        patient = search.registered(
-            self._db, [search.Criterion("id", [version.result.patient.id])], [], None, 1
-        )
+        by_id = search.Criterion("id", [version.result.patient.id])
+        patient = search.registered(self._db, [by_id], [], None, 1)
         person = patient[0].person if patient else None
+        message = oru(version, self._models, person, self._own.oru_application, self._own.oru_facility)
         try:
-            ack = self._client.send(
-                oru(version, self._models, person, self._own.oru_application, self._own.oru_facility)
-            )
+            ack = self._client.send(message)
         except NoAnswer as silence:
             raise Unavailable(str(silence)) from None
         if ack is None or ack.accepted:
             return Delivered({"result": version.number} if self._models else None)
         # AR and CE may mean that the receiver cannot store anything just now.
         remedy = Remedy.WAIT if ack.code in ("AR", "CE") else Remedy.RETRY
-        return Failed(
-            f"The receiver answered {ack.code}: {'; '.join(ack.errors) or 'no cause given'}", remedy
-        )
+        causes = "; ".join(ack.errors) or "no cause given"
+        return Failed(f"The receiver answered {ack.code}: {causes}", remedy)

@@ -91,9 +91,8 @@ class WriteBack:
         # Other servers than HAPI refuse to create a resource "at version 0".
         if self._only_new is VERSION_ZERO and failure.status in (400, 404, *CONFLICTS):
             known = self._reread([due])
-            if not known[due.eye_id].versions and isinstance(
-                done := self._try([due], known, NONE_MATCH), dict
-            ):
+            done = None if known[due.eye_id].versions else self._try([due], known, NONE_MATCH)
+            if isinstance(done, dict):
                 self._only_new = NONE_MATCH
                 return done
         return {due.eye_id: Failed(str(failure), Remedy.RETRY)}
@@ -113,11 +112,8 @@ class WriteBack:
 
     def _reread(self, due: Sequence[Due]) -> dict[str, Remote]:
         known = {one.eye_id: self._last_known(one) for one in due}
-        found = dict(
-            transactions.read(
-                self._client, [r for eye_id in known for r in write_plan.own_references(eye_id)]
-            )
-        )
+        own = [reference for eye_id in known for reference in write_plan.own_references(eye_id)]
+        found = transactions.read(self._client, own)
         current = results.current(self._db, known)
         exams = {}
         for eye_id, last in known.items():
@@ -133,9 +129,8 @@ class WriteBack:
             there = [r for r in (*write_plan.own_references(eye_id), *exams[eye_id]) if r in found]
             subjects = [found[r]["subject"].get("reference", "") for r in there if "subject" in found[r]]
             patient = subjects[0].rpartition("Patient/")[2] if subjects else ""
-            known[eye_id] = Remote(
-                last.server, patient=patient, versions={r: version_of(found[r]) for r in there}
-            )
+            versions = {reference: version_of(found[reference]) for reference in there}
+            known[eye_id] = Remote(last.server, patient=patient, versions=versions)
         return known
 
     def _write(self, due: Sequence[Due], known: Mapping[str, Remote], only_new: Json) -> dict[str, Attempt]:
@@ -163,10 +158,8 @@ class WriteBack:
                     last = msgspec.structs.replace(last, digests={})
                 subject = resources.subject(result.patient, self._authorities, patient)
                 copy, chart = self._own.fhir_copy_observations, copies.get(result.patient.id)
-                plans[one.eye_id] = (
-                    write_plan.plan_writes(version, subject, last, self._models, copy, chart),
-                    patient,
-                )
+                plan = write_plan.plan_writes(version, subject, last, self._models, copy, chart)
+                plans[one.eye_id] = plan, patient
 
         entries = {
             reference: put(reference, resource, known[eye_id].versions.get(reference), only_new)
@@ -177,9 +170,8 @@ class WriteBack:
         # One order for every writer, so that two transactions cannot deadlock on the server.
         written = transactions.write(self._client, [entries[reference] for reference in sorted(entries)])
         for eye_id, (plan, patient) in plans.items():
-            versions = {r: known[eye_id].versions[r] for r in plan.unchanged} | {
-                r: written[r] for r in plan.writes
-            }
+            versions = {r: known[eye_id].versions[r] for r in plan.unchanged}
+            versions |= {r: written[r] for r in plan.writes}
             remote = Remote(
                 self._client.url,
                 result=current[eye_id].number,

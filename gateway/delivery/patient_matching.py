@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gateway.fhir_client.client import Client
 from gateway.formats.fhir.resources import patient_identifier
-from gateway.formats.fhir.terms import escape_search_value
+from gateway.formats.fhir.terms import identifiers_of, search_token
 from gateway.record.identity import Authorities, PatientId
 from gateway.runtime.outbound import Unavailable
 
@@ -36,13 +36,8 @@ def find_patients(
 ) -> dict[PatientId, Match]:
     identifiers = {one: patient_identifier(one, authorities) for one in who}
     wanted = {(named["system"], named["value"]): one for one, named in identifiers.items()}
-    search = {
-        "identifier": ",".join(
-            f"{escape_search_value(system)}|{escape_search_value(value)}" for system, value in wanted
-        ),
-        "_elements": "identifier,link",
-        "_count": 200,
-    }
+    tokens = ",".join(search_token(system, value) for system, value in wanted)
+    search = {"identifier": tokens, "_elements": "identifier,link", "_count": 200}
     ids: dict[PatientId, set[str]] = defaultdict(set)
     replaced = set()
     for page in islice(client.search("Patient", search), _MOST_PAGES) if wanted else ():
@@ -52,9 +47,7 @@ def find_patients(
             patient = entry.get("resource", {})
             retired = any(link.get("type") == "replaced-by" for link in patient.get("link", []))
             # The server's matching may be looser than ours, so each identifier is compared again.
-            for identifier in (
-                patient.get("identifier", []) if patient.get("resourceType") == "Patient" else ()
-            ):
-                if one := wanted.get((identifier.get("system"), identifier.get("value"))):
+            for identifier in identifiers_of(patient) if patient.get("resourceType") == "Patient" else ():
+                if one := wanted.get(identifier):
                     replaced.add(one) if retired else ids[one].add(patient["id"])
     return {one: Match(sorted(ids[one]), one in replaced) for one in who}

@@ -10,7 +10,7 @@ from msgspec import Struct
 from gateway.formats.fhir import resources
 from gateway.formats.fhir.observation import observation
 from gateway.formats.fhir.risk_assessment import View, risk_assessment
-from gateway.formats.fhir.terms import OWN_TAG, Json, identifier
+from gateway.formats.fhir.terms import OWN_TAG, Json, identifier, path_of
 from gateway.record.chart import Chart
 from gateway.record.results import TaskState, Version
 from ml.results import Model
@@ -81,22 +81,14 @@ def plan_writes(
         or f"Task/{version.eye_id}-{resources.TASK}" in known.versions
     ):
         optional.append(resources.task(version, view, written[0]))
-    digests = {_reference(r): blake2b(msgspec.json.encode(r), digest_size=8).hexdigest() for r in optional}
+    digests = {path_of(r): blake2b(msgspec.json.encode(r), digest_size=8).hexdigest() for r in optional}
     unchanged = [reference for reference, digest in digests.items() if known.digests.get(reference) == digest]
     every = [
-        *(resource for resource in optional if _reference(resource) not in unchanged),
+        *(resource for resource in optional if path_of(resource) not in unchanged),
         *(risk_assessment(version, model, view) for model in written),
         # It differs for every result, so its version guards the whole transaction against a late one.
         resources.provenance(version, view, written),
     ]
     strays = [r for r in known.versions if r.startswith("Observation/") and r not in digests]
-    return WritePlan(
-        writes={_reference(resource): tagged(resource) for resource in every},
-        unchanged=unchanged,
-        digests=digests,
-        strays=strays,
-    )
-
-
-def _reference(resource: Json) -> str:
-    return f"{resource['resourceType']}/{resource['id']}"
+    writes = {path_of(resource): tagged(resource) for resource in every}
+    return WritePlan(writes=writes, unchanged=unchanged, digests=digests, strays=strays)

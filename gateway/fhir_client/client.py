@@ -152,8 +152,7 @@ def retry_after(reply: httpx.Response) -> float | None:
     """Seconds to wait. The header is a number of seconds or a date."""
     value = reply.headers.get("Retry-After", "")
     try:
-        return max(
-            0.0, int(value) if value.isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
-        )
+        wait = int(value) if value.isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
     except ValueError:
         return None
+    return max(0.0, wait)

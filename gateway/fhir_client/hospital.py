@@ -13,7 +13,7 @@ from gateway.formats.fhir.incoming.envelope import GROUP_OF, Request, ResolvedRe
 from gateway.formats.fhir.incoming.measurements import KNOWN
 from gateway.formats.fhir.incoming.parsing import Resource
 from gateway.formats.fhir.incoming.references import Unresolved
-from gateway.formats.fhir.terms import FHIR_JSON, Json
+from gateway.formats.fhir.terms import FHIR_JSON, Json, path_of
 from gateway.record.identity import stable_id
 from gateway.runtime.outbound import Unavailable
 from gateway.settings import Section, Settings
@@ -83,7 +83,7 @@ class Hospital:
         return ResolvedResource(Raw(parsed.without("text")), self.address(resource), parsed.last_updated)
 
     def address(self, resource: Json) -> str:
-        return f"{self.base}{resource['resourceType']}/{resource.get('id')}"
+        return self.base + path_of(resource)
 
     def pages(self, kind: str, params: Mapping[str, str]) -> Iterator[tuple[list[Json], Json]]:
         """The matches on each page, and the page."""

@@ -1,7 +1,7 @@
 """Reading and writing many resources in one request, each write tied to the version that it replaces."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from gateway.fhir_client.client import Client, Refused
 from gateway.formats.fhir.terms import Json
@@ -39,7 +39,7 @@ def write(client: Client, entries: list[Json]) -> dict[str, str]:
     return versions
 
 
-def read(client: Client, references: Collection[str]) -> Mapping[str, Json]:
+def read(client: Client, references: Collection[str]) -> dict[str, Json]:
     """Those that exist, and DELETED for those that once did."""
     entries = [{"request": {"method": "GET", "url": reference}} for reference in references]
     found = {}

@@ -1,14 +1,17 @@
 """The table of formats, for code that meets more than one."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from gateway.formats import fhir, tables
-from gateway.formats.adapter import Adapter, Reader
+from gateway.formats.adapter import Adapter, Mention, Reader
 from gateway.formats.dicom.adapter import DicomAdapter
 from gateway.formats.fhir.adapter import FhirAdapter
 from gateway.formats.hl7.adapter import Hl7Adapter
 from gateway.formats.tables.adapter import TableAdapter
+from gateway.record.identity import Authorities, PatientId
 from gateway.record.messages import Format, Reading
 from gateway.settings import Settings
 
@@ -76,3 +79,31 @@ class Readers:
 
     def read(self, format: Format, body: bytes) -> Reading:
         return self.of(format).read(body)
+
+
+class PatientSearch(NamedTuple):
+    """Whether a raw message names a patient, for messages that were skipped or that no reader could read.
+
+    Only the places that hold a patient's number count: a short number is also a threshold or an order number.
+    """
+
+    patients: Collection[PatientId]
+    references: Collection[str]  # the addresses of their FHIR Patients
+    known: Collection[str]  # all the authorities in use
+    names: Authorities
+
+    def needles(self) -> set[bytes]:
+        """A message that has none of these in it is about someone else."""
+        texts = [p.number for p in self.patients] + [r.rpartition("/")[2] for r in self.references]
+        return {text.encode() for text in texts}
+
+    def found(self, format: Format, body: bytes) -> bool:
+        return any(map(self._is_theirs, FORMATS[format].mentions(body)))
+
+    def _is_theirs(self, mention: Mention) -> bool:
+        # An authority that Isopter has never stored may be a sender's own name for the patient's.
+        authorities = set(map(self.names.name, mention.authorities)).intersection(self.known)
+        return mention.address in self.references or any(
+            p.number == mention.number and (not authorities or p.authority in authorities)
+            for p in self.patients
+        )

@@ -10,7 +10,7 @@ from gateway.formats.registry import FORMATS, Readers
 from gateway.ingest.revised_rows import Revisions, mends, row_report
 from gateway.record.messages import Arrival, Format, State
 from gateway.runtime.batches import batches
-from gateway.store import import_lookups, parked, record
+from gateway.store import charts, messages, parked, record
 from gateway.store.database import Database
 from ml.errors import IsopterError
 
@@ -40,7 +40,7 @@ class Import:
         self._unchosen = unchosen
         self._db = db
         self._reader = readers.of(Format.TABLE)
-        self._held_rows = import_lookups.held(db)
+        self._held_rows = messages.held_rows(db)
         self._mended: set[int] = set()
         self._held_again: set[int] = set()
 
@@ -62,11 +62,8 @@ class Import:
             if not FORMATS[arrival.format].names_authority
             for fact in arrival.reading.facts
         )
-        if (
-            self.tally.unnamed
-            and (known := import_lookups.authorities(self._db))
-            and self._unchosen not in known
-        ):
+        known = charts.authorities(self._db) if self.tally.unnamed else []
+        if known and self._unchosen not in known:
             raise IsopterError(
                 f"These files do not say whose patient numbers they hold, and the store's are those of"
                 f" {', '.join(known[:5])}. Say which, as with ISOPTER_DEFAULT_AUTHORITY={known[0]} or,"
@@ -75,7 +72,7 @@ class Import:
 
     def _store(self, batch: list[Arrival]) -> None:
         keys = {report.key for arrival in batch if (report := row_report(arrival))}
-        revisions = Revisions(self._reader, datetime.now(UTC), import_lookups.reports(self._db, keys))
+        revisions = Revisions(self._reader, datetime.now(UTC), messages.reports(self._db, keys))
         admitted = [revisions.admit(arrival) for arrival in batch]
         receipts = iter(record.commit(self._db, list(filter(None, admitted)), backlog=True))
         tally = self.tally

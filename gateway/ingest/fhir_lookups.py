@@ -1,6 +1,7 @@
 """Resolving a live message's references: from earlier messages, Isopter's patients or the FHIR server."""
 
 import re
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 import msgspec
@@ -10,6 +11,7 @@ from gateway.fhir_client.hospital import Hospital
 from gateway.formats.fhir.incoming.envelope import GROUP_OF, ResolvedResource, Withdrawals, Write
 from gateway.formats.fhir.incoming.references import Unresolved
 from gateway.formats.fhir.reader import OWN_ID
+from gateway.formats.fhir.resources import patient_identifier
 from gateway.record.facts import UNDATED
 from gateway.record.identity import Authorities
 from gateway.record.messages import StoredResource
@@ -19,33 +21,27 @@ from gateway.store.database import Database
 _decode_filed = msgspec.json.Decoder(Withdrawals).decode
 
 
+@dataclass(kw_only=True)
 class Lookups:
-    def __init__(
-        self,
-        db: Database,
-        authorities: Authorities,
-        hospital: Hospital | None,
-        fetched: dict[str, ResolvedResource | None],
-        site: str,
-        first_writes: dict[str, Write],
-    ) -> None:
-        self._db, self._authorities, self._hospital = db, authorities, hospital
-        self._fetched = fetched  # from the hospital's server, shared by the messages of one page
-        self._site = site  # Isopter's own base URL, as the sender knows it
-        self._first_writes = first_writes  # a held message keeps its place when it is read again
-        self._kept: dict[str, StoredResource | None] = {}
-        self.missed: set[str] = set()
-        self.unreachable = False
+    db: Database
+    authorities: Authorities
+    hospital: Hospital | None
+    fetched: dict[str, ResolvedResource | None]  # from the hospital's server, shared by one page's messages
+    site: str  # Isopter's own base URL, as the sender knows it
+    first_writes: dict[str, Write]  # a held message keeps its place when it is read again
+    missed: set[str] = field(default_factory=set)
+    unreachable: bool = False
+    _kept: dict[str, StoredResource | None] = field(default_factory=dict)
 
     def kept(self, address: str) -> StoredResource | None:
         if address not in self._kept:
-            self._kept[address] = resources.get(self._db, address)
+            self._kept[address] = resources.get(self.db, address)
         return self._kept[address]
 
     def find(self, address: str) -> ResolvedResource | None:
-        address = address.replace(self._site, "", 1) if self._site else address
+        address = address.replace(self.site, "", 1) if self.site else address
         self.missed.add(address)
-        hospital, resource = self._hospital, address.removeprefix(GROUP_OF)
+        hospital, resource = self.hospital, address.removeprefix(GROUP_OF)
         if hospital and resource.startswith(hospital.base):
             found = self._fetch(hospital, address.replace(hospital.base, "", 1))
         else:
@@ -59,7 +55,7 @@ class Lookups:
     def write(self, address: str, digest: bytes, stated: datetime | None) -> Write:
         earlier = self.kept(address)
         last = earlier.written if earlier else UNDATED
-        first = self._first_writes.get(address)
+        first = self.first_writes.get(address)
         resent = last if earlier and earlier.digest == digest and last != UNDATED else None
         # Never before the last write, even if the clock has been put back.
         now = max(datetime.now(UTC), last + timedelta(microseconds=1))
@@ -80,18 +76,17 @@ class Lookups:
 
     def _own_patient(self, address: str) -> ResolvedResource | None:
         own = re.fullmatch(f"Patient/({OWN_ID})", address)
-        for patient in resources.known_patients(self._db, [own[1]]) if own else ():
-            number = {"system": self._authorities.system(patient.authority), "value": patient.number}
-            return ResolvedResource(
-                Raw(msgspec.json.encode({"resourceType": "Patient", "identifier": [number]})), address
-            )
+        for patient in resources.known_patients(self.db, [own[1]]) if own else ():
+            number = patient_identifier(patient, self.authorities)
+            resource = msgspec.json.encode({"resourceType": "Patient", "identifier": [number]})
+            return ResolvedResource(Raw(resource), address)
         return None
 
     def _fetch(self, hospital: Hospital, path: str) -> ResolvedResource | None:
-        if path not in self._fetched:
+        if path not in self.fetched:
             try:
-                self._fetched[path] = hospital.find(path)
+                self.fetched[path] = hospital.find(path)
             except Unresolved:
                 self.unreachable = True
                 raise
-        return self._fetched[path]
+        return self.fetched[path]

@@ -17,17 +17,9 @@ from datetime import UTC, datetime
 import msgspec
 
 from gateway.fhir_client.hospital import Hospital
-from gateway.formats.fhir.incoming import observations
+from gateway.formats.fhir.incoming import envelope, observations
 from gateway.formats.fhir.incoming.entries import Entry
-from gateway.formats.fhir.incoming.envelope import (
-    GROUP_OF,
-    Request,
-    ResolvedResource,
-    Route,
-    Write,
-    pack,
-    unpack,
-)
+from gateway.formats.fhir.incoming.envelope import GROUP_OF, Request, ResolvedResource, Route, Write
 from gateway.formats.fhir.incoming.parsing import Fault, Resource
 from gateway.formats.fhir.incoming.references import located
 from gateway.formats.fhir.reader import IncomingMessage
@@ -83,25 +75,20 @@ class Receiver:
         first_writes: dict[str, Write] | None = None,
     ) -> Received:
         """Read a message, and store nothing. It may wait for the database and for the hospital's server."""
-        fetched = {} if fetched is None else fetched
         lookups = Lookups(
-            self._db,
-            self._authorities,
-            self.hospital,
-            fetched,
+            db=self._db,
+            authorities=self._authorities,
+            hospital=self.hospital,
+            fetched={} if fetched is None else fetched,
             site=request.site,
             first_writes=first_writes or {},
         )
-        received = self._read(
-            IncomingMessage(self._settings, request, original, lookups), lookups, origin, first_writes
-        )
+        received = self._read(IncomingMessage(self._settings, request, original, lookups), lookups, origin)
         if received.arrival:
-            received.arrival.body = pack(received.arrival.body, original)
+            received.arrival.body = envelope.pack(received.arrival.body, original)
         return received
 
-    def _read(
-        self, message: IncomingMessage, lookups: Lookups, origin: str, first_writes: dict[str, Write] | None
-    ) -> Received:
+    def _read(self, message: IncomingMessage, lookups: Lookups, origin: str) -> Received:
         """The arrival's body is only its header line: `take` appends the original once `message` is freed."""
         reading = message.reading()
         addresses = _addresses(message.entries)
@@ -111,7 +98,7 @@ class Receiver:
             result, rows = _entry_result(entry, message, lookups, addresses)
             entries.append(result)
             kept += rows
-        if message.request.route is Route.SERVER and not first_writes:
+        if message.request.route is Route.SERVER and not lookups.first_writes:
             if self._about_unknown_patients(message):
                 return Received(None, message.bundle, entries)
             if reading.state is State.SKIPPED:
@@ -122,9 +109,8 @@ class Receiver:
 
     def store(self, batch: Sequence[Received], backlog: bool = False) -> int:
         """Commit without the intake. Returns how many messages were new."""
-        receipts = record.commit(
-            self._db, [received.arrival for received in batch if received.arrival], backlog
-        )
+        arrivals = [received.arrival for received in batch if received.arrival]
+        receipts = record.commit(self._db, arrivals, backlog)
         resources.keep(self._db, [row for received in batch for row in received.kept], {})
         return sum(not receipt.duplicate for receipt in receipts)
 
@@ -133,7 +119,7 @@ class Receiver:
         waiting = resources.next_waiting(self._db, lease_seconds=_OUTAGE_RETRY_SECONDS)
         if waiting is None:
             return False
-        header, original = unpack(waiting.body)
+        header, original = envelope.unpack(waiting.body)
         received = self.take(header.request, original, first_writes=header.writes)
         arrival, number = received.arrival, waiting.message_id
         kept: tuple[StoredResource, ...] = ()

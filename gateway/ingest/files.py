@@ -11,7 +11,7 @@ from gateway.formats.adapter import FileContext, Messages
 from gateway.formats.registry import FORMATS, Readers, format_of
 from gateway.formats.tables import files as tables
 from gateway.formats.tables.files import Spelling
-from gateway.formats.tables.records import Records, cells
+from gateway.formats.tables.sheets import Records, cells
 from gateway.ingest.revised_rows import Revisions
 from gateway.record.chart import Chart, fold
 from gateway.record.facts import Fact

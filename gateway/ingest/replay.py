@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from gateway.formats.dicom.settings import DicomSettings
-from gateway.formats.hl7.senders import Hl7Settings, load_mappings
+from gateway.formats.hl7.mapping import Hl7Settings, load_mappings
 from gateway.formats.registry import Readers
 from gateway.record.facts import Unread
 from gateway.record.messages import Reading, State
@@ -85,10 +85,9 @@ class Replay:
             notes.remove(self._db, self._note)
 
     def _batch(self, after: int) -> list[Message]:
-        found = [
-            one for one in messages.find(self._db, self._selection, _BATCH, after) if one.id <= self._last
-        ]
-        return next(batches(found, _BATCH, _BATCH_BYTES, lambda message: message.size or 0), [])
+        found = messages.find(self._db, self._selection, _BATCH, after)
+        due = [message for message in found if message.id <= self._last]
+        return next(batches(due, _BATCH, _BATCH_BYTES, lambda message: message.size or 0), [])
 
     def _replay(self, batch: list[Message]) -> Step:
         ids = [message.id for message in batch]

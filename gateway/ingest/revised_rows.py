@@ -85,13 +85,9 @@ def _repeats(report: ExamReport, earlier: ExamReport) -> bool:
     mine, theirs = report.person or Person(), earlier.person or Person()
     # Files that start at different visits estimate a birth date a little differently from whole years of age.
     estimated = mine.birth_date_estimated and theirs.birth_date_estimated
-    if (
-        estimated
-        and mine.birth_date
-        and theirs.birth_date
-        and abs(mine.birth_date - theirs.birth_date).days <= 366
-    ):
-        mine = replace(mine, birth_date=theirs.birth_date)
+    born, earlier_born = mine.birth_date, theirs.birth_date
+    if estimated and born and earlier_born and abs(born - earlier_born).days <= 366:
+        mine = replace(mine, birth_date=earlier_born)
     return (report.status, _exam(report), mine) == (earlier.status, _exam(earlier), theirs)
 
 

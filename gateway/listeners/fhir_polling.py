@@ -18,7 +18,7 @@ from gateway.fhir_client.hospital import FOLLOWED, Hospital, from_server
 from gateway.formats.fhir.incoming.envelope import ResolvedResource
 from gateway.formats.fhir.incoming.parsing import Fault, Resource
 from gateway.formats.fhir.incoming.references import located
-from gateway.formats.fhir.terms import Json, escape_search_value
+from gateway.formats.fhir.terms import Json, identifiers_of, path_of, search_token
 from gateway.ingest.fhir_receiver import Received, Receiver
 from gateway.runtime.outbound import Unavailable
 from gateway.store import notes, resources
@@ -73,9 +73,8 @@ class Poller:
             began = began or _updated(page) or datetime.now(UTC)
             requests = [entry.get("request", {}) for entry in page.get("entry", [])]
             places = [located(asked.get("url", "")) for asked in requests if asked.get("method") == "DELETE"]
-            known = resources.last_written(
-                self._db, [self._hospital.base + place[1] for place in places if place]
-            )
+            deleted = [self._hospital.base + place[1] for place in places if place]
+            known = resources.last_written(self._db, deleted)
             paths = [address.removeprefix(self._hospital.base) for address in known]
             gone = [
                 self._receiver.take(from_server(self._hospital, "DELETE", path), b"", "poll")
@@ -86,20 +85,14 @@ class Poller:
         self._advance(name, began or cursor)
 
     def earlier_exams(self, system: str, number: str) -> Iterator[int]:
-        token = f"{escape_search_value(system)}|{escape_search_value(number)}"
+        token = search_token(system, number)
         try:
             found, _ = next(self._hospital.pages("Patient", {"identifier": token, "_count": "10"}))
         except Refused as refusal:
             log.warning("backfill_skipped", cause=f"the server answered {refusal.status}")
             return
         # A server that ignores the parameter answers with everyone.
-        matches = [
-            patient
-            for patient in found
-            if any(
-                (i.get("system"), i.get("value")) == (system, number) for i in patient.get("identifier", [])
-            )
-        ]
+        matches = [patient for patient in found if (system, number) in identifiers_of(patient)]
         if len(matches) > 1:
             log.warning("backfill_skipped", cause="several Patients have the identifier")
         if len(matches) != 1:
@@ -109,9 +102,8 @@ class Poller:
             if kind != "Patient":
                 about = {"patient": f"Patient/{matches[0]['id']}", "_count": _page_size(kind)}
                 pages = self._hospital.pages(kind, params | about)
-                yield from unless_refused(
-                    f"{kind} backfill", (self._take(some, backlog=True) for some, _ in pages)
-                )
+                steps = (self._take(some, backlog=True) for some, _ in pages)
+                yield from unless_refused(f"{kind} backfill", steps)
 
     def _take(self, found: list[Json], backlog: bool) -> int:
         known = resources.last_written(self._db, list(map(self._hospital.address, found)))
@@ -120,9 +112,7 @@ class Poller:
         for resource in found:
             original = msgspec.json.encode(resource)
             if not _is_known(original, known.get(self._hospital.address(resource))):
-                request = from_server(
-                    self._hospital, "PUT", f"{resource['resourceType']}/{resource.get('id')}"
-                )
+                request = from_server(self._hospital, "PUT", path_of(resource))
                 batch.append(self._receiver.take(request, original, "poll", fetched))
         return self._receiver.store(batch, backlog)
 

@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import UTC, date, datetime, timedelta
 from statistics import fmean, pvariance
-from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct
@@ -18,9 +17,6 @@ from gateway.store.database import Database
 from ml.models.encode import encode
 from ml.results import FlagCode
 from ml.selection import select
-
-if TYPE_CHECKING:
-    from prometheus_client.core import GaugeMetricFamily
 
 # The most recently tested, so that the figures describe today's clinic, at a fixed cost.
 MOST_EYES = 2000
@@ -169,6 +165,7 @@ class _Tally:
     def total(self, made: datetime, seconds: float) -> Quality:
         order = sorted(self._misses, key=lambda key: (list(Target).index(key[0]), key[1]))
         newest = max((day for values in self._inputs.values() for day, _ in values), default=date.today())
+        drifts = (_drift(name, values, newest) for name, values in sorted(self._inputs.items()))
         return Quality(
             made,
             seconds,
@@ -177,11 +174,7 @@ class _Tally:
             [bundle for bundle, _ in self._bundles.most_common()],
             [_accuracy(self._misses[key]) for key in order],
             [_calibration(self._outcomes[event]) for event in Event if event in self._outcomes],
-            [
-                drift
-                for name, values in sorted(self._inputs.items())
-                if (drift := _drift(name, values, newest))
-            ],
+            [drift for drift in drifts if drift],
         )
 
 
@@ -210,9 +203,8 @@ def _calibration(outcomes: list[ScoredRisk]) -> Calibration:
     for outcome in outcomes:
         groups[sum(outcome.probability >= edge for edge in _BIN_EDGES)].append(outcome)
     brier = fmean((outcome.probability - outcome.happened) ** 2 for outcome in outcomes)
-    return Calibration(
-        outcomes[0].event, _bin(outcomes), [_bin(groups[key]) for key in sorted(groups)], brier
-    )
+    bins = [_bin(groups[key]) for key in sorted(groups)]
+    return Calibration(outcomes[0].event, _bin(outcomes), bins, brier)
 
 
 def _drift(name: str, values: list[tuple[date, float]], newest: date) -> Drift | None:
@@ -224,57 +216,3 @@ def _drift(name: str, values: list[tuple[date, float]], newest: date) -> Drift |
     spread = max(math.sqrt((pvariance(recent) + pvariance(earlier)) / 2), 0.1)
     before, now = fmean(earlier), fmean(recent)
     return Drift(name, before, now, min(len(recent), len(earlier)), (now - before) / spread)
-
-
-def gauges(db: Database) -> Iterator["GaugeMetricFamily"]:
-    from prometheus_client.core import GaugeMetricFamily
-
-    found = latest(db)
-    if found is None:
-        return
-    scored = {(a.target, a.horizon): a for a in found.accuracy}
-    events = {(c.event,): c for c in found.calibration}
-    by_target, by_event = ["target", "horizon"], ["event"]
-    table: list[tuple[str, str, list[str], dict[tuple[str, ...], float]]] = [
-        ("scored_timestamp_seconds", "When the models were last scored", [], {(): found.made.timestamp()}),
-        ("scored_eyes", "Eyes with a scored prediction", by_target, {k: a.eyes for k, a in scored.items()}),
-        ("error_db", "Mean absolute error", by_target, {k: a.error for k, a in scored.items()}),
-        (
-            "baseline_error_db",
-            "The plain baseline's error",
-            by_target,
-            {k: a.baseline for k, a in scored.items()},
-        ),
-        (
-            "coverage_ratio",
-            "Share inside the 90% interval",
-            by_target,
-            {k: a.coverage for k, a in scored.items()},
-        ),
-        ("risk_cases", "Risks with a known outcome", by_event, {k: c.whole.cases for k, c in events.items()}),
-        (
-            "risk_predicted_ratio",
-            "Mean predicted risk",
-            by_event,
-            {k: c.whole.predicted for k, c in events.items()},
-        ),
-        ("risk_observed_ratio", "Observed share", by_event, {k: c.whole.observed for k, c in events.items()}),
-        ("risk_brier", "Brier score", by_event, {k: c.brier for k, c in events.items()}),
-        (
-            "input_shift_sds",
-            "Recent mean less earlier, in SDs",
-            ["input"],
-            {(d.input,): d.shift for d in found.drift},
-        ),
-        (
-            "unusual_input_ratio",
-            "Share of eyes unlike the training data",
-            [],
-            {(): found.unusual / max(found.eyes, 1)},
-        ),
-    ]
-    for name, about, labels, values in table:
-        family = GaugeMetricFamily(f"isopter_model_{name}", about, labels=labels)
-        for key, value in values.items():
-            family.add_metric(key, value)
-        yield family

@@ -102,13 +102,11 @@ class Scorer:
     ) -> Iterator[ScoredForecast]:
         known, md = int(np.searchsorted(self._days, day.toordinal(), "right")), self._md
         ahead = [forecast.years for forecast in found.forecast]
-        estimate, low, high = _at(
-            years, ahead, np.array([(f.md.estimate, f.md.low, f.md.high) for f in found.forecast])
-        )
+        intervals = np.array([(f.md.estimate, f.md.low, f.md.high) for f in found.forecast])
+        estimate, low, high = _at(years, ahead, intervals)
         line = fit_lines((self._days[:known] - self._days[index]) / DAYS_PER_YEAR, md[:known])
-        error, baseline, regression = np.abs(
-            np.array([estimate, md[known - 1], line.intercept]) - md[index]
-        ).tolist()
+        guesses = np.array([estimate, md[known - 1], line.intercept])
+        error, baseline, regression = np.abs(guesses - md[index]).tolist()
         yield ScoredForecast(Target.MD, horizon, error, baseline, regression, float(low <= md[index] <= high))
 
         measured, last = (_wide(self._chosen.fields[at]) for at in (index, known - 1))
@@ -164,8 +162,7 @@ class Scorer:
             if exam.id in seen and (wide := _wide(exam)) is not None:
                 td = total_deviation(Pattern.P24_2, wide, self._age(exam))
                 spread = np.nan_to_num(td) @ _TO_CENTRE / (~np.isnan(td) @ _TO_CENTRE)
-                plain: Floats = (normal(Pattern.P10_2, age) + spread).clip(min=0)
-                return plain
+                return (normal(Pattern.P10_2, age) + spread).clip(min=0)
         return None
 
 
@@ -182,8 +179,7 @@ def _wide(exam: Exam) -> Floats | None:
 def _at(years: float, horizons: list[float], forecasts: Floats) -> Floats:
     """Between two stored horizons, their blend; outside them, the nearest."""
     weights = [np.interp(years, horizons, one) for one in np.eye(len(horizons))]
-    blend: Floats = np.tensordot(weights, forecasts, 1)
-    return blend
+    return np.tensordot(weights, forecasts, 1)
 
 
 def _points(

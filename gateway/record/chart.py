@@ -30,7 +30,6 @@ from gateway.record.facts import (
     Unread,
 )
 from gateway.record.identity import PatientId, Person
-from gateway.record.merges import survivors
 from ml.clinical.exams import Eye, History, Surgery
 
 __all__ = ["Chart", "ChartExam", "fold"]
@@ -102,7 +101,7 @@ def fold(facts: Iterable[Fact]) -> dict[PatientId, Chart]:
     """A chart for each identifier that the facts name, retired ones included."""
     facts = list(facts)
     merges = _only(Merge, facts)
-    survivor = survivors(merges, _only(Unmerge, facts))
+    survivor = _survivors(merges, _only(Unmerge, facts))
     corrections = defaultdict(list)
     for report in _only(ExamReport, facts):
         if report.status is Status.CORRECTED:
@@ -126,6 +125,25 @@ def fold(facts: Iterable[Fact]) -> dict[PatientId, Chart]:
         charts[into].aliases.append(retired)
         charts[retired] = Chart(retired, charts[into].person, merged_into=into)
     return charts
+
+
+def _survivors(merges: Iterable[Merge], unmerges: Iterable[Unmerge]) -> dict[PatientId, PatientId]:
+    """Each retired identifier, and the one at the end of its chain."""
+    latest = {(u.patient, u.into): u for u in sorted(unmerges, key=lambda unmerge: unmerge.at)}
+    into: dict[PatientId, PatientId] = {}
+
+    def end(patient: PatientId) -> PatientId:
+        while patient in into:
+            patient = into[patient]
+        return patient
+
+    # Newest first: a later merge of the same number wins, and an earlier one that would close a loop is void.
+    for merge in sorted(merges, key=lambda m: (m.at, m.patient, m.into), reverse=True):
+        unmerge = latest.get((merge.patient, merge.into))
+        cancelled = unmerge is not None and not unmerge.undone
+        if not cancelled and merge.patient not in into and end(merge.into) != merge.patient:
+            into[merge.patient] = merge.into
+    return {patient: end(patient) for patient in into}
 
 
 def _only(kind: type[F], facts: Iterable[Fact | Decision]) -> list[F]:

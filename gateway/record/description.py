@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gateway.record.facts import Demographics, ExamReport, Fact, Merge, Procedure, Unread
 from gateway.record.findings import Findings, Layer, TestedPlace, as_tested
-from ml.clinical.exams import MEASURES, NOT_SEEN, Exam, Points
+from ml.clinical.exams import MEASURES, Exam, Points
 
 
 def describe(fact: Fact) -> Iterator[str]:
@@ -43,14 +43,11 @@ def _measurements(said: Exam | Findings) -> Iterator[str]:
 
 
 def _grid(places: tuple[TestedPlace, ...], points: Points, layer: Layer) -> Iterator[str]:
-    cells = {
-        place: "."
-        if value is None
-        else "<0"
-        if (value, layer) == (NOT_SEEN, Layer.SENSITIVITY)
-        else f"{value:.0f}"
-        for place, value in zip(places, points, strict=True)
-    }
+    cells = {place: _cell(value, layer) for place, value in zip(places, points, strict=True)}
     columns = sorted({x for x, _ in places})
     for y in sorted({y for _, y in places}, reverse=True):
         yield "".join(cells.get((x, y), "").rjust(4) for x in columns).rstrip()
+
+
+def _cell(value: float | None, layer: Layer) -> str:
+    return "." if value is None else "<0" if value == layer.not_seen else f"{value:.0f}"

@@ -10,17 +10,8 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from ml.clinical.exams import (
-    MEASURES,
-    NOT_SEEN,
-    SENSITIVITY,
-    TOTAL_DEVIATION,
-    Exam,
-    Eye,
-    Kind,
-    Points,
-    Strategy,
-)
+from ml.clinical import exams
+from ml.clinical.exams import MEASURES, NOT_SEEN, Exam, Eye, Kind, Measure, Points, Strategy
 from ml.clinical.grids import GRIDS, Pattern
 from ml.errors import IsopterError
 
@@ -48,6 +39,10 @@ class Misdated(Unreadable):
 class Layer(StrEnum):
     SENSITIVITY = "sensitivity"
     TOTAL_DEVIATION = "total_deviation"
+
+    @property
+    def measure(self) -> Measure:
+        return exams.SENSITIVITY if self is Layer.SENSITIVITY else exams.TOTAL_DEVIATION
 
     @property
     def not_seen(self) -> float | None:
@@ -228,7 +223,7 @@ class Findings(Struct, omit_defaults=True):
 
 
 def _checked(layer: Layer, values: Sequence[float | None]) -> Points:
-    measure = SENSITIVITY if layer is Layer.SENSITIVITY else TOTAL_DEVIATION
+    measure = layer.measure
     # Devices write "not seen" as -1, -2 or "<0". A code such as -99 means something else.
     floor, high = -5.0 if measure.threshold else float(measure.low), float(measure.high)
     for value in values:

@@ -5,6 +5,7 @@ import logging
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from types import TracebackType
 from typing import Annotated, Any, Literal
 
@@ -52,11 +53,9 @@ def log_crashes() -> None:
 class _Stderr:
     def write(self, line: bytes) -> None:
         # A full disk must not turn a log line into a failure of the work that it describes.
-        try:
+        with suppress(OSError):
             sys.stderr.write(line.decode())
             sys.stderr.flush()
-        except OSError:
-            return
 
     def flush(self) -> None:
         pass

@@ -10,9 +10,9 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from gateway.record.identity import PatientId
-from gateway.store import bulk, messages
+from gateway.store import bulk, charts, messages
 from gateway.store.database import Database
-from gateway.store.schema import audit, patients
+from gateway.store.schema import audit
 
 _PAGE = 2000
 PATIENT_ID = re.compile("p[0-9a-f]{20}")
@@ -46,13 +46,6 @@ def record(db: Database, actor: str, action: str, patient_ids: Iterable[str] = (
     commit(db, [row(actor, action, patient_ids, detail)])
 
 
-def write(
-    connection: sa.Connection, actor: str, action: str, patient_ids: Iterable[str], detail: str
-) -> None:
-    """As `record`, within the caller's transaction."""
-    connection.execute(_INSERT, row(actor, action, patient_ids, detail))
-
-
 def command(db: Database, action: str, patient_ids: Iterable[str] = (), detail: str = "") -> None:
     """An action at the command line, under the name of the system's user."""
     record(db, shell_user(), action, patient_ids, detail)
@@ -69,8 +62,7 @@ def patient_ids(db: Database, number_or_id: str) -> tuple[str, ...]:
     """What to search for. Entries outlive an erasure, so the number need not be a stored patient's."""
     if PATIENT_ID.fullmatch(number_or_id):
         return (number_or_id,)
-    authorities = db.values(sa.select(patients.c.authority).distinct())
-    possible = {PatientId(authority, number_or_id).id for authority in authorities}
+    possible = {PatientId(authority, number_or_id).id for authority in charts.authorities(db)}
     return tuple(possible.union(messages.patient_ids(db, number_or_id)))
 
 
@@ -109,12 +101,8 @@ def table(entries: Iterable[Entry]) -> Iterator[tuple[object, ...]]:
 
 
 def row(actor: str, action: str, patient_ids: Iterable[str], detail: str) -> Row:
-    texts = {
-        "actor": actor,
-        "action": action,
-        "patients": " ".join(sorted(set(patient_ids))),
-        "detail": detail,
-    }
+    named = " ".join(sorted(set(patient_ids)))
+    texts = {"actor": actor, "action": action, "patients": named, "detail": detail}
     # Text that a database refuses would fail the whole group, and with it other people's requests.
     safe = {name: text.encode(errors="replace").decode().replace("\0", " ") for name, text in texts.items()}
     return {"at": datetime.now(UTC), **safe}

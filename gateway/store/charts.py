@@ -35,14 +35,10 @@ def load(db: Database, patient_ids: Collection[str]) -> dict[str, Chart]:
             batch = _facts(connection, _OWN, wanted)
             found += batch
             loaded |= wanted
-            wanted = {
-                p.id for fact in batch if isinstance(fact, Merge) for p in (fact.patient, fact.into)
-            } - loaded
-        found += [
-            fact
-            for fact in _facts(connection, _CORRECTIONS_ELSEWHERE, loaded)
-            if fact.patient.id not in loaded
-        ]
+            merges = [fact for fact in batch if isinstance(fact, Merge)]
+            wanted = {one.id for merge in merges for one in (merge.patient, merge.into)} - loaded
+        elsewhere = _facts(connection, _CORRECTIONS_ELSEWHERE, loaded)
+        found += [fact for fact in elsewhere if fact.patient.id not in loaded]
     charts = {chart.id: chart for chart in fold(found).values()}
     return {patient_id: chart for patient_id, chart in charts.items() if patient_id in loaded}
 
@@ -50,6 +46,11 @@ def load(db: Database, patient_ids: Collection[str]) -> dict[str, Chart]:
 def patient_ids(db: Database, batch: int = 500) -> Iterator[list[str]]:
     """Every stored identifier, a batch at a time."""
     return db.pages(patients.c.id, batch)
+
+
+def authorities(db: Database) -> list[str]:
+    """Those that issued the stored identifiers."""
+    return sorted(db.values(sa.select(patients.c.authority).distinct()))
 
 
 def stored_histories(db: Database) -> list[tuple[str, History]]:

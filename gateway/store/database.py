@@ -38,9 +38,8 @@ class Database:
         try:
             url = sa.make_url(url)
         except (sa.exc.ArgumentError, ValueError):
-            raise IsopterError(
-                "ISOPTER_DATABASE_URL is not a URL such as postgresql://user@host/name"
-            ) from None
+            cause = "ISOPTER_DATABASE_URL is not a URL such as postgresql://user@host/name"
+            raise IsopterError(cause) from None
         self.is_sqlite = url.get_backend_name() == "sqlite"
         # Parameters are patient data, and would otherwise be quoted in exceptions.
         options = {"hide_parameters": True, "pool_size": 8, "max_overflow": 24}
@@ -117,6 +116,11 @@ class Database:
         else:
             connection.execute(update.values({column: sa.bindparam("content")}), {"content": content})
             connection.detach()  # libpq never shrinks its buffer
+
+    def execute(self, statement: sa.Executable) -> int:
+        """Commit one statement by itself. Returns how many rows it changed."""
+        with self.write() as connection:
+            return connection.execute(statement).rowcount
 
     def rows(self, query: sa.Executable, given: Given = None) -> Sequence[sa.Row[*tuple[Any, ...]]]:
         """Run one query on a connection of its own. `row`, `values` and `value` give parts of its answer."""

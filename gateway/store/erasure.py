@@ -6,23 +6,14 @@ from collections.abc import Collection, Iterable
 import sqlalchemy as sa
 from msgspec import Struct
 
-from gateway.formats.patient_search import PatientSearch
+from gateway.formats.registry import PatientSearch
 from gateway.record.corrections import moves
 from gateway.record.facts import ExamReport, Merge, Status, Unmerge
 from gateway.record.identity import Authorities, PatientId
 from gateway.record.messages import Format, State
-from gateway.store import audit, charts, message_rows, record
+from gateway.store import audit, charts, message_rows, record, schema
 from gateway.store.database import Database
-from gateway.store.schema import (
-    eyes,
-    facts,
-    fhir_awaited,
-    fhir_resources,
-    messages,
-    outbox,
-    patients,
-    results,
-)
+from gateway.store.schema import eyes, facts, fhir_resources, messages, outbox, patients, results
 from ml.errors import IsopterError
 
 _kept = fhir_resources.c
@@ -46,8 +37,7 @@ class Erasure(Struct):
 def identify(db: Database, names: Authorities, number: str, authority: str | None) -> PatientId:
     if authority:
         return names.identify(authority, number)
-    with db.read() as connection:
-        found = sorted(connection.scalars(sa.select(patients.c.authority).where(patients.c.number == number)))
+    found = sorted(db.values(sa.select(patients.c.authority).where(patients.c.number == number)))
     if len(found) > 1:
         raise IsopterError(f"{len(found)} patients have that number. Give --authority: {', '.join(found)}.")
     return PatientId(found[0], number) if found else names.identify(None, number)
@@ -60,9 +50,12 @@ def plan(db: Database, names: Authorities, patient: PatientId) -> Erasure:
     chart = linked[chart.merged_into.id] if chart and chart.merged_into else chart
     everyone = [chart.patient, *chart.aliases] if chart else [patient]
     ids = [one.id for one in everyone]
+    addresses = sa.select(_kept.reference).where(_kept.reference.contains("Patient/"))
+    references = set(db.values(addresses.where(_kept.patient_id.in_(ids))))
+    search = PatientSearch(everyone, references, charts.authorities(db), names)
     with db.read() as connection:
         theirs = facts.c.patient_id.in_(ids) | facts.c.id.in_(_filed_elsewhere(connection, ids))
-        chosen, unfiled = _naming(db, connection, _search(connection, names, everyone))
+        chosen, unfiled = _naming(db, connection, search)
         chosen |= _messages_of(connection, theirs)
         eye_ids = sorted(connection.scalars(sa.select(eyes.c.id).where(eyes.c.patient_id.in_(ids))))
         sent = sa.exists().where(
@@ -90,21 +83,20 @@ def erase(db: Database, erasure: Erasure, actor: str) -> bool:
         connection.execute(patients.delete().where(patients.c.id.in_(ids)))
         removed = facts.delete().where(facts.c.patient_id.in_(ids) | facts.c.id.in_(strays))
         # More may have arrived since the plan was made.
-        chosen = erasure.messages | {
-            n for n in connection.scalars(removed.returning(facts.c.message_id)) if n
-        }
+        sources = connection.scalars(removed.returning(facts.c.message_id))
+        chosen = erasure.messages.union(filter(None, sources))
         _blank(connection, chosen)
-        eye_ids = list(
-            connection.scalars(eyes.delete().where(eyes.c.patient_id.in_(ids)).returning(eyes.c.id))
-        )
+        their_eyes = eyes.delete().where(eyes.c.patient_id.in_(ids))
+        eye_ids = connection.scalars(their_eyes.returning(eyes.c.id)).all()
         for table in results, outbox:
             connection.execute(table.delete().where(table.c.eye_id.in_(eye_ids)))
         kept = _kept.patient_id.in_(ids) | _kept.reference.in_(erasure.unfiled)
         connection.execute(fhir_resources.delete().where(kept))
-        connection.execute(fhir_awaited.delete().where(fhir_awaited.c.message_id.in_(chosen)))
+        connection.execute(schema.fhir_awaited.delete().where(schema.fhir_awaited.c.message_id.in_(chosen)))
         _forget_past_results(db, connection, others, ids)
         record.touch(connection, others)
-        audit.write(connection, actor, "erase", ids, f"messages {len(chosen)}, eyes {len(eye_ids)}")
+        entry = audit.row(actor, "erase", ids, f"messages {len(chosen)}, eyes {len(eye_ids)}")
+        connection.execute(schema.audit.insert(), entry)
     return not db.is_sqlite or _overwrite_old_pages(db)
 
 
@@ -130,10 +122,8 @@ def _filed_elsewhere(connection: sa.Connection, ids: Collection[str]) -> dict[in
     These are merges that were undone, and exams first sent under the wrong patient, which would go back
     to that patient once the correction was erased.
     """
-    own = [
-        message_rows.decode_fact(f)
-        for f in connection.scalars(sa.select(facts.c.fact).where(facts.c.patient_id.in_(ids)))
-    ]
+    stored = connection.scalars(sa.select(facts.c.fact).where(facts.c.patient_id.in_(ids)))
+    own = list(map(message_rows.decode_fact, stored))
     links = [fact for fact in own if isinstance(fact, Merge | Unmerge)]
     corrections = [fact for fact in own if isinstance(fact, ExamReport) and fact.status is Status.CORRECTED]
     near = sa.or_(
@@ -150,26 +140,16 @@ def _filed_elsewhere(connection: sa.Connection, ids: Collection[str]) -> dict[in
     return found
 
 
-def _search(connection: sa.Connection, names: Authorities, everyone: list[PatientId]) -> PatientSearch:
-    theirs = _kept.patient_id.in_([one.id for one in everyone])
-    references = connection.scalars(
-        sa.select(_kept.reference).where(theirs, _kept.reference.contains("Patient/"))
-    )
-    authorities = connection.scalars(sa.select(patients.c.authority).distinct())
-    return PatientSearch(everyone, set(references), set(authorities), names)
-
-
 def _naming(db: Database, connection: sa.Connection, search: PatientSearch) -> tuple[set[int], set[str]]:
     """The messages, and the FHIR resources filed under no one, that name them."""
     # Where a reader found the number, it has already told these patients from their namesakes.
     namesakes = sa.select(patients.c.id).where(patients.c.number.in_([one.number for one in search.patients]))
     read = _messages_of(connection, facts.c.patient_id.in_(namesakes))
-    query = sa.select(*messages.c["id", "format", "body"]).where(
-        _holds(db, messages.c.body, search.needles())
-    )
+    needles = search.needles()
+    query = sa.select(*messages.c["id", "format", "body"]).where(_holds(db, messages.c.body, needles))
     rows = connection.execute(query, execution_options={"yield_per": 50})
     named = {row.id for row in rows if row.id not in read and search.found(Format(row.format), row.body)}
-    unfiled = _kept.patient_id.is_(None), _holds(db, _kept.content, search.needles())
+    unfiled = _kept.patient_id.is_(None), _holds(db, _kept.content, needles)
     kept = connection.execute(sa.select(_kept.reference, _kept.content).where(*unfiled))
     return named, {reference for reference, content in kept if search.found(Format.FHIR, content)}
 

@@ -1,4 +1,4 @@
-"""Finding stored messages."""
+"""Finding stored messages, and the facts that were read from them."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -8,7 +8,7 @@ import msgspec
 import sqlalchemy as sa
 from msgspec import Struct
 
-from gateway.record.facts import Fact
+from gateway.record.facts import ExamReport, Fact
 from gateway.record.messages import Format, State
 from gateway.store.database import Database
 from gateway.store.message_rows import decode_fact
@@ -112,3 +112,25 @@ def conditions(selection: Selection) -> list[sa.ColumnElement[bool]]:
         about = sa.select(facts.c.message_id).where(facts.c.patient_id.in_(numbered(selection.patient)))
         chosen.append(c.id.in_(about))
     return chosen
+
+
+_REPORTS = sa.select(facts.c.fact).where(facts.c.key.in_(sa.bindparam("wanted", expanding=True)))
+_HELD_ROWS = (
+    sa.select(facts.c.patient_id, messages.c.id, messages.c.body)
+    .join_from(messages, facts, facts.c.message_id == messages.c.id)
+    .where(HELD, messages.c.format == Format.TABLE.value, messages.c.body.is_not(None))
+)
+
+
+def reports(db: Database, keys: Collection[str]) -> list[ExamReport]:
+    """Every stored version of these reports."""
+    found = map(decode_fact, db.values(_REPORTS, {"wanted": list(keys)}))
+    return [fact for fact in found if isinstance(fact, ExamReport)]
+
+
+def held_rows(db: Database) -> dict[str, dict[int, bytes]]:
+    """The bodies of tables' held rows, by patient id and message id."""
+    found: dict[str, dict[int, bytes]] = {}
+    for patient_id, message_id, body in db.rows(_HELD_ROWS):
+        found.setdefault(patient_id, {})[message_id] = body
+    return found

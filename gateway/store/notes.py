@@ -29,5 +29,4 @@ def write(db: Database, connection: sa.Connection, name: str, value: Any) -> Non
 
 
 def remove(db: Database, name: str) -> None:
-    with db.write() as connection:
-        connection.execute(notes.delete().where(notes.c.name == name))
+    db.execute(notes.delete().where(notes.c.name == name))

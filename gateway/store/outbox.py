@@ -63,18 +63,14 @@ def settle(
             if isinstance(attempt, Failed):
                 cause = message_rows.text(attempt.cause, 1000)
                 if attempt.remedy is Remedy.WAIT:
-                    unchanged = {
-                        "attempts": lease.rows[eye_id].attempts,
-                        "not_before": not_before,
-                        "cause": cause,
-                    }
-                    connection.execute(_update(destination, [eye_id]).values(unchanged))
+                    put_off = waiting.update([eye_id]).values(not_before=not_before, cause=cause)
+                    connection.execute(put_off.values(attempts=lease.rows[eye_id].attempts))
                 else:
                     waiting.fail(connection, lease, {eye_id: cause}, park=attempt.remedy is Remedy.PARK)
         if untried := lease.rows.keys() - attempted.keys():
             waiting.release(connection, untried & held, not_before)
             # A server that hangs outlasts leases, and each new claim counts an attempt. Undo those counts.
-            lost = _update(destination, untried - held).where(outbox.c.not_before != PARKED)
+            lost = waiting.update(untried - held).where(outbox.c.not_before != PARKED)
             connection.execute(lost.values(attempts=0))
 
 
@@ -106,12 +102,6 @@ def queue_missed(db: Database, destination: Destination, since: datetime) -> Non
     missed = sorted(row.id for row in db.rows(query) if (row.changed or 0) < row.updated.timestamp())
     for start in range(0, len(missed), _BATCH):
         _queue(db, destination, missed[start : start + _BATCH])
-
-
-def _update(destination: Destination, eye_ids: Collection[str]) -> sa.Update:
-    return outbox.update().where(
-        outbox.c.destination == destination.value, outbox.c.eye_id.in_(list(eye_ids))
-    )
 
 
 def _queue(db: Database, destination: Destination, eye_ids: Sequence[str]) -> None:

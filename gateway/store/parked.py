@@ -14,10 +14,9 @@ from gateway.record.states import Work as Work
 from gateway.store import record, results
 from gateway.store.audit import PATIENT_ID
 from gateway.store.database import Database
-from gateway.store.messages import Selection, conditions, extent
+from gateway.store.messages import Selection, conditions, extent, find
 from gateway.store.queue import PARKED, PATIENTS, Lease
 from gateway.store.schema import eyes, facts, messages, outbox, patients
-from gateway.store.status import HELD
 from ml.clinical.exams import Eye
 
 
@@ -37,39 +36,24 @@ _PARKED_DELIVERY = (outbox.c.revision > outbox.c.delivered) & (outbox.c.not_befo
 
 def listing(db: Database, work: Work, most: int = 200) -> list[Parked]:
     """Oldest first."""
-    with db.read() as connection:
-        if work is Work.MESSAGE:
-            waiting = sa.select(*messages.c["id", "received", "sender", "control_id", "cause"]).where(HELD)
-            return [
-                Parked(
-                    work,
-                    str(row.id),
-                    since=row.received,
-                    about=f"{row.sender} {row.control_id}".strip(),
-                    cause=row.cause,
-                )
-                for row in connection.execute(waiting.order_by(messages.c.id).limit(most))
-            ]
-        query: sa.Select[*tuple[Any, ...]]
-        if work is Work.EYE:
-            query = sa.select(*patients.c["id", "changed", "number", "cause"], patients.c.id.label("patient"))
-            query = query.where(PATIENTS.parked).order_by(patients.c.changed)
-        else:
-            query = sa.select(_DELIVERY, outbox.c.changed, patients.c.number, outbox.c.cause, patients.c.id)
-            query = query.join_from(outbox, eyes, eyes.c.id == outbox.c.eye_id)
-            query = query.join(patients, patients.c.id == eyes.c.patient_id)
-            query = query.where(_PARKED_DELIVERY).order_by(outbox.c.changed)
+    if work is Work.MESSAGE:
         return [
-            Parked(
-                work,
-                key,
-                since=datetime.fromtimestamp(changed, UTC),
-                about=number,
-                cause=cause or "",
-                patient_id=patient_id,
-            )
-            for key, changed, number, cause, patient_id in connection.execute(query.limit(most))
+            Parked(work, str(m.id), m.received, about=f"{m.sender} {m.control_id}".strip(), cause=m.cause)
+            for m in find(db, held(None), most)
         ]
+    query: sa.Select[*tuple[Any, ...]]
+    if work is Work.EYE:
+        query = sa.select(*patients.c["id", "changed", "number", "cause"], patients.c.id.label("patient"))
+        query = query.where(PATIENTS.parked).order_by(patients.c.changed)
+    else:
+        query = sa.select(_DELIVERY, outbox.c.changed, patients.c.number, outbox.c.cause, patients.c.id)
+        query = query.join_from(outbox, eyes, eyes.c.id == outbox.c.eye_id)
+        query = query.join(patients, patients.c.id == eyes.c.patient_id)
+        query = query.where(_PARKED_DELIVERY).order_by(outbox.c.changed)
+    return [
+        Parked(work, key, datetime.fromtimestamp(at, UTC), about=number, cause=cause or "", patient_id=whose)
+        for key, at, number, cause, whose in db.rows(query.limit(most))
+    ]
 
 
 def held(ids: Collection[str] | None) -> Selection:
@@ -139,13 +123,10 @@ def _dismiss_messages(db: Database, ids: Collection[str] | None) -> int:
 
 def _dismiss_eyes(db: Database, ids: Collection[str] | None) -> int:
     """One batch. An eye's result is behind its exams, so it is withdrawn until the patient's next change."""
-    with db.read() as connection:
-        rows = {
-            row.id: row for row in connection.execute(sa.select(patients).where(_eyes(ids)).limit(_BATCH))
-        }
-        of_these = sa.select(eyes.c.id).where(eyes.c.patient_id.in_(rows))
-        destinations = sa.select(outbox.c.destination).where(outbox.c.eye_id.in_(of_these)).distinct()
-        sent_to = [Destination(name) for name in connection.scalars(destinations)]
+    rows = {row.id: row for row in db.rows(sa.select(patients).where(_eyes(ids)).limit(_BATCH))}
+    of_these = sa.select(eyes.c.id).where(eyes.c.patient_id.in_(rows))
+    destinations = sa.select(outbox.c.destination).where(outbox.c.eye_id.in_(of_these)).distinct()
+    sent_to = [Destination(name) for name in db.values(destinations)]
     # A fellow eye that was assessed keeps its result. A cause that names no eye is a worker's crash.
     sound = [
         eye_id(patient_id, eye)

@@ -57,7 +57,7 @@ class Queue:
                 # Live work does not share a batch with backlog, which would slow it.
                 rows = [row for row in rows if row.attempts < _SUSPECT and row.backlog == rows[0].backlog]
             lease = Lease(now + seconds, {row._mapping[self.key]: row for row in rows})
-            chosen = self._update(lease.rows)
+            chosen = self.update(lease.rows)
             if rows and rows[0].attempts >= MAX_ATTEMPTS:
                 cause = sa.func.coalesce(c.cause, "The worker stopped each time it took this up.")
                 connection.execute(chosen.values(not_before=PARKED, cause=cause))
@@ -67,9 +67,8 @@ class Queue:
 
     def held(self, connection: sa.Connection, lease: Lease, also: Collection[str] = ()) -> set[str]:
         """Lock the lease's rows and `also`, in the order that all writers use. Returns those still leased."""
-        query = sa.select(self.key, self.table.c.not_before).where(
-            self.key.in_([*lease.rows, *also]), *self.scope
-        )
+        chosen = self.key.in_([*lease.rows, *also])
+        query = sa.select(self.key, self.table.c.not_before).where(chosen, *self.scope)
         rows = connection.execute(query.order_by(self.key).with_for_update())
         return {key for key, until in rows if until == lease.until and key in lease.rows}
 
@@ -78,9 +77,8 @@ class Queue:
         fresh = {"not_before": 0, "attempts": 0, "cause": None, "changed": time.time()}
         alike = defaultdict(list)
         for key, columns in done.items():
-            alike[tuple(columns)].append(
-                {"_key": key, self.done.name: lease.rows[key].revision, **fresh, **columns}
-            )
+            row = {"_key": key, self.done.name: lease.rows[key].revision}
+            alike[tuple(columns)].append({**row, **fresh, **columns})
         for rows in alike.values():
             connection.execute(self._update_one, rows)
 
@@ -91,13 +89,13 @@ class Queue:
         for key, cause in causes.items():
             attempts = lease.rows[key].attempts + 1
             not_before = PARKED if park or attempts >= MAX_ATTEMPTS else time.time() + 2.0 ** (attempts - 1)
-            connection.execute(self._update([key]).values(not_before=not_before, cause=cause))
+            connection.execute(self.update([key]).values(not_before=not_before, cause=cause))
 
     def release(self, connection: sa.Connection, keys: Collection[str], not_before: float = 0) -> None:
         """Hand rows back with no attempt counted: after an outage, or to retry parked work."""
-        connection.execute(self._update(keys).values(not_before=not_before, attempts=0))
+        connection.execute(self.update(keys).values(not_before=not_before, attempts=0))
 
-    def _update(self, keys: Collection[str]) -> sa.Update:
+    def update(self, keys: Collection[str]) -> sa.Update:
         return self.table.update().where(self.key.in_(list(keys)), *self.scope)
 
 

@@ -17,17 +17,9 @@ import sqlalchemy as sa
 
 from gateway.record.facts import Decision
 from gateway.record.messages import Arrival, Reading, Receipt, State
-from gateway.store import bulk, queue, resources
+from gateway.store import bulk, message_rows, queue, resources
 from gateway.store.database import Database
-from gateway.store.message_rows import (
-    CORRECTION,
-    FactRow,
-    MessageRows,
-    decode_fact,
-    fact_rows,
-    reading_columns,
-    rows_of,
-)
+from gateway.store.message_rows import CORRECTION, FactRow, MessageRows, decode_fact, fact_rows
 from gateway.store.schema import facts, messages, patients
 
 _REPORTS_LOCK = 2576
@@ -37,7 +29,7 @@ _INSERT_FACT = facts.insert()
 
 def commit(db: Database, arrivals: Sequence[Arrival], backlog: bool = False) -> list[Receipt]:
     """Store the arrivals durably, all or none. A body that is already stored is not stored again."""
-    return commit_rows(db, [rows_of(arrival) for arrival in arrivals], backlog)
+    return commit_rows(db, [message_rows.rows_of(arrival) for arrival in arrivals], backlog)
 
 
 def commit_rows(db: Database, group: Sequence[MessageRows], backlog: bool = False) -> list[Receipt]:
@@ -62,9 +54,8 @@ def commit_rows(db: Database, group: Sequence[MessageRows], backlog: bool = Fals
         added = {ids[digest]: unique[digest].facts for digest in order if digest in fresh}
         reread: dict[int, dict[str, str]] = {}
         if len(ids) < len(unique):
-            known = sa.select(
-                *messages.c["id", "digest", "state"], messages.c.body.is_not(None).label("kept")
-            )
+            kept = messages.c.body.is_not(None).label("kept")
+            known = sa.select(*messages.c["id", "digest", "state"], kept)
             for row in connection.execute(known.where(messages.c.digest.in_(unique.keys() - fresh))):
                 ids[row.digest], one = row.id, unique[row.digest]
                 # A held message that is resent under a fixed mapping gets an AA, so its facts must be stored.
@@ -87,7 +78,7 @@ def replace(db: Database, readings: Mapping[int, Reading], backlog: bool = True)
         # An erasure may have come between the reading and now.
         kept = sa.select(messages.c.id).where(messages.c.id.in_(readings), messages.c.body.is_not(None))
         numbers = connection.scalars(kept.order_by(messages.c.id).with_for_update()).all()
-        stale = _drop_facts(connection, {number: reading_columns(readings[number]) for number in numbers})
+        stale = _drop_facts(connection, {n: message_rows.reading_columns(readings[n]) for n in numbers})
         _add_facts(db, connection, {n: fact_rows(readings[n].facts) for n in numbers}, backlog, stale)
 
 

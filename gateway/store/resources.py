@@ -40,10 +40,8 @@ def get(db: Database, address: str) -> StoredResource | None:
 def last_written(db: Database, addresses: Collection[str]) -> dict[str, datetime]:
     """When each of these resources was last written, if it is kept and not deleted."""
     c = fhir_resources.c
-    query = sa.select(c.reference, c.written).where(
-        c.reference.in_(addresses), c.content.is_distinct_from(b"")
-    )
-    return dict(db.rows(query))
+    kept = c.reference.in_(addresses), c.content.is_distinct_from(b"")
+    return dict(db.rows(sa.select(c.reference, c.written).where(*kept)))
 
 
 def keep(
@@ -85,9 +83,7 @@ def next_waiting(db: Database, lease_seconds: float) -> Waiting | None:
     """A held message that is due to be read again."""
     c = fhir_awaited.c
     due = sa.select(c.message_id).where(c.not_before <= time.time()).order_by(c.not_before).limit(1)
-    while True:
-        if (message_id := db.value(due)) is None:
-            return None
+    while (message_id := db.value(due)) is not None:
         held = sa.select(*messages.c["id", "received", "body"]).where(
             messages.c.id == message_id, messages.c.state == State.HELD.value, messages.c.body.is_not(None)
         )
@@ -97,13 +93,13 @@ def next_waiting(db: Database, lease_seconds: float) -> Waiting | None:
                 connection.execute(leased.where(c.message_id == message_id))
                 return Waiting(message_id=row.id, received=row.received, body=row.body)
             connection.execute(fhir_awaited.delete().where(c.message_id == message_id))
+    return None
 
 
 def repack(db: Database, message_id: int, body: bytes) -> bool:
     """The same original, with more of its references resolved. False if it has been erased meanwhile."""
     stored = messages.update().where(messages.c.id == message_id, messages.c.body.is_not(None))
-    with db.write() as connection:
-        return bool(connection.execute(stored.values(body=body)).rowcount)
+    return bool(db.execute(stored.values(body=body)))
 
 
 def known_patients(db: Database, ids: Collection[str]) -> list[PatientId]:
@@ -118,8 +114,7 @@ def next_to_backfill(db: Database) -> tuple[str, PatientId] | None:
 
 
 def backfilled(db: Database, patient_id: str) -> None:
-    with db.write() as connection:
-        connection.execute(patients.update().where(patients.c.id == patient_id).values(backfilled=1))
+    db.execute(patients.update().where(patients.c.id == patient_id).values(backfilled=1))
 
 
 def lease(db: Database, name: str, holder: str, seconds: float) -> bool:

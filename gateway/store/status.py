@@ -50,19 +50,11 @@ def status(db: Database) -> Status:
     now = time.time()
     # A change that names no eye, such as a merge, still counts as one.
     tested_eyes = sa.case((patients.c.eyes == 3, 2), else_=1)
-    with db.read() as connection:
-        pending, pending_seconds, parked_eyes = _waiting(
-            connection, patients, patients.c.assessed, tested_eyes, now
-        )
-        # Read second: a result leaves the first queue and enters this one in a single commit.
-        undelivered, undelivered_seconds, parked_deliveries = _waiting(
-            connection, outbox, outbox.c.delivered, sa.literal(1), now
-        )
-        query = sa.select(sa.func.count(), sa.func.min(messages.c.id)).where(HELD)
-        held, first = connection.execute(query).one()
-        since = (
-            connection.scalar(sa.select(messages.c.received).where(messages.c.id == first)) if held else None
-        )
+    pending, pending_seconds, parked_eyes = _waiting(db, patients.c.assessed, tested_eyes)
+    # Read second: a result leaves the first queue and enters this one in a single commit.
+    undelivered, undelivered_seconds, parked_deliveries = _waiting(db, outbox.c.delivered, sa.literal(1))
+    held, first = db.rows(sa.select(sa.func.count(), sa.func.min(messages.c.id)).where(HELD))[0]
+    since = db.value(sa.select(messages.c.received).where(messages.c.id == first)) if held else None
     held_seconds = round((datetime.now(UTC) - since).total_seconds(), 1) if since else 0.0
     workers = [worker for worker in _workers(db) if now - worker.seen < HEARTBEAT_SECONDS * _MISSED_BEATS]
     return Status(
@@ -80,12 +72,9 @@ def status(db: Database) -> Status:
 
 
 def totals(db: Database) -> Totals:
-    with db.read() as connection:
-        by_state = sa.select(messages.c.state, sa.func.count()).group_by(messages.c.state)
-        seen = sa.select(sa.func.count(eyes.c.patient_id.distinct()), sa.func.count()).where(
-            ~eyes.c.withdrawn
-        )
-        return Totals(dict(connection.execute(by_state).all()), *connection.execute(seen).one())
+    by_state = sa.select(messages.c.state, sa.func.count()).group_by(messages.c.state)
+    seen = sa.select(sa.func.count(eyes.c.patient_id.distinct()), sa.func.count()).where(~eyes.c.withdrawn)
+    return Totals(dict(db.rows(by_state)), *db.rows(seen)[0])
 
 
 def beat(db: Database, name: str, device: str, bundle: str) -> None:
@@ -103,19 +92,14 @@ def _workers(db: Database) -> list[Worker]:
     return [msgspec.convert(note, Worker) for note in notes.starting_with(db, _WORKER).values()]
 
 
-def _waiting(
-    connection: sa.Connection,
-    table: sa.Table,
-    done: sa.Column[int],
-    weight: sa.ColumnElement[int],
-    now: float,
-) -> tuple[int, float, int]:
+def _waiting(db: Database, done: sa.Column[int], weight: sa.ColumnElement[int]) -> tuple[int, float, int]:
     """How many wait, the age of the oldest that is not parked, and how many are parked."""
+    table, now = done.table, time.time()
     parked = table.c.not_before == PARKED
     query = sa.select(
         sa.func.sum(weight),
         sa.func.min(sa.case((~parked, table.c.changed))),
         sa.func.sum(sa.case((parked, weight))),
     )
-    count, oldest, stuck = connection.execute(query.where(table.c.revision > done)).one()
+    count, oldest, stuck = db.rows(query.where(table.c.revision > done))[0]
     return count or 0, round(max(now - oldest, 0), 1) if oldest else 0.0, stuck or 0

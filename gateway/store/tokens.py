@@ -55,10 +55,9 @@ def create(db: Database, name: str, scopes: Iterable[Scope]) -> str:
     secret = new_secret()
     insert = db.insert(tokens).values(_row(secret, name, scopes)).on_conflict_do_nothing()
     with db.write() as connection:
-        if name == ADMIN or not connection.scalar(insert.returning(tokens.c.name)):
-            raise IsopterError(
-                f"The name {name!r} is taken, and stays so after a revocation. Choose another."
-            )
+        made = name != ADMIN and connection.scalar(insert.returning(tokens.c.name))
+    if not made:
+        raise IsopterError(f"The name {name!r} is taken, and stays so after a revocation. Choose another.")
     return secret
 
 
@@ -75,11 +74,8 @@ def find(db: Database, hashed: str) -> Token | None:
 
 def revoke(db: Database, name: str) -> None:
     revoked = sa.func.coalesce(tokens.c.revoked, sa.literal(datetime.now(UTC), tokens.c.revoked.type))
-    with db.write() as connection:
-        if not connection.execute(
-            tokens.update().where(tokens.c.name == name).values(revoked=revoked)
-        ).rowcount:
-            raise IsopterError(f"No token is named {name!r}. `isopter tokens list` shows them.")
+    if not db.execute(tokens.update().where(tokens.c.name == name).values(revoked=revoked)):
+        raise IsopterError(f"No token is named {name!r}. `isopter tokens list` shows them.")
 
 
 def ensure_admin(db: Database, settings: Settings) -> str:

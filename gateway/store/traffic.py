@@ -63,19 +63,15 @@ _EDGES = sa.select(
 def senders(db: Database) -> list[Sender]:
     """The most recent first."""
     now = datetime.now(UTC)
-    times = [now - _DAY * n for n in range(DAYS, 0, -1)] + [
-        now - timedelta(hours=1),
-        now - timedelta(minutes=1),
-        now,
-    ]
+    times = [now - _DAY * n for n in range(DAYS, 0, -1)]
+    times += [now - timedelta(hours=1), now - timedelta(minutes=1), now]
     by_sender = sa.select(messages.c.sender, sa.func.count()).group_by(messages.c.sender)
     behind = sa.select(patients.c.message_id).where(patients.c.revision > patients.c.assessed)
+    held = dict(db.rows(by_sender.where(messages.c.id.in_(sa.select(messages.c.id).where(HELD)))))
+    waiting = dict(db.rows(by_sender.where(messages.c.id.in_(behind))))
     with db.read() as connection:
-        held = _tally(connection, by_sender.where(messages.c.id.in_(sa.select(messages.c.id).where(HELD))))
-        waiting = _tally(connection, by_sender.where(messages.c.id.in_(behind)))
-        latest = {
-            name: connection.execute(_LAST, {"sender": name}).scalar_one() for name in _names(connection)
-        }
+        names = _names(connection)
+        latest = {name: connection.execute(_LAST, {"sender": name}).scalar_one() for name in names}
         found = []
         for name in sorted(latest, key=latest.__getitem__, reverse=True)[:MOST_SENDERS]:
             *daily, hour, minute = connection.execute(_COUNTS, _windows(name, times)).one()
@@ -132,10 +128,6 @@ def _names(connection: sa.Connection) -> Iterator[str]:
     while name is not None:
         yield name
         name = connection.scalar(_NEXT, {"after": name})
-
-
-def _tally(connection: sa.Connection, query: sa.Executable) -> dict[str, int]:
-    return {name: count for name, count in connection.execute(query)}  # noqa: C416
 
 
 def _windows(sender: str, times: list[datetime]) -> dict[str, object]:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.formats.fhir.terms import escape_search_value
+from gateway.formats.fhir.terms import search_token
 from gateway.web.fhir_api import search_values
 
 COMPARISONS = {"gt": operator.gt, "ge": operator.ge, "lt": operator.lt, "le": operator.le}
@@ -19,7 +19,7 @@ def holds(spans, value):
 
 @given(st.text(min_size=1), st.text(min_size=1))
 def test_any_identifier_survives_escaping(system, value):
-    written = f"{escape_search_value(system)}|{escape_search_value(value)}"
+    written = search_token(system, value)
     assert [search_values.token(piece) for piece in search_values.split(f"{written},{written}", ",")] == [
         (system, value)
     ] * 2

@@ -87,7 +87,7 @@ def test_a_sender_chooses_its_delimiters(delimiters):
 def test_text_survives_a_change_of_delimiters(text, characters):
     body = recode(f"MSH|^~\\&|A\rNTE|1||x{escape(text)}x^y", STANDARD, "".join(characters[:5]))
     note = parse(body.encode()).segments[1]
-    assert note.pair(3) == (f"x{text}x", "y")
+    assert (note.text(3), note.text(3, 2)) == (f"x{text}x", "y")
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,7 @@ from datetime import date
 
 import pytest
 
-from gateway.formats.patient_search import PatientSearch
-from gateway.formats.registry import Readers
+from gateway.formats.registry import PatientSearch, Readers
 from gateway.ingest.replay import Replay
 from gateway.record.facts import Merge, Status, Unmerge, Unread
 from gateway.record.identity import Authorities, PatientId, Person

@@ -7,7 +7,7 @@ import pytest
 from fastapi.testclient import TestClient
 from msgspec.structs import replace
 
-from gateway.monitoring import quality
+from gateway.monitoring import metrics, quality
 from gateway.monitoring.scoring import Event, Target
 from gateway.record.facts import ExamReport, Procedure
 from gateway.record.identity import PatientId, Person
@@ -174,7 +174,9 @@ def test_a_forecast_is_scored_against_later_tests_beside_the_baselines(db):
         (Target.POINTS, "2 years"): pytest.approx((4, 8, 0), abs=0.01),
     }
     assert found[Target.MD, "2 years"].regression == pytest.approx(4, abs=0.01)
-    gauges = {(s.name, *s.labels.values()): s.value for family in quality.gauges(db) for s in family.samples}
+    gauges = {
+        (s.name, *s.labels.values()): s.value for family in metrics.model_gauges(db) for s in family.samples
+    }
     assert gauges["isopter_model_baseline_error_db", "md", "2 years"] == pytest.approx(6)
 
 

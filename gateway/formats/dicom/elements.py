@@ -18,9 +18,8 @@ from gateway.record.findings import Unreadable
 
 def text(data: Dataset, keyword: str) -> str:
     raw = _raw(data, keyword, "CS")
-    return (raw.value.decode("latin-1") if raw and raw.value else str(_value(data, keyword) or "")).strip(
-        " \0"
-    )
+    written = raw.value.decode("latin-1") if raw and raw.value else str(_value(data, keyword) or "")
+    return written.strip(" \0")
 
 
 def number(data: Dataset, keyword: str) -> float | None:

@@ -62,37 +62,32 @@ def read_field(data: Dataset, findings: Findings) -> None:
     sensitivities = [_sensitivity(point, findings.strategy is Strategy.SCREENING) for point in points]
     findings.add_points(Layer.SENSITIVITY, places, sensitivities)
 
-    normals = (
-        Dataset() if _denied(data, "VisualFieldTestNormalsFlag") else first(data, "ResultsNormalsSequence")
-    )
+    normals = first(_unless_denied(data, "VisualFieldTestNormalsFlag"), "ResultsNormalsSequence")
     values = {
         "md": number(normals, "GlobalDeviationFromNormal"),
         "psd": number(normals, "LocalizedDeviationFromNormal"),
         "vfi": _vfi(data),
-        "fovea": None if _denied(data, "FovealSensitivityMeasured") else number(data, "FovealSensitivity"),
+        "fovea": number(_unless_denied(data, "FovealSensitivityMeasured"), "FovealSensitivity"),
         "duration_s": number(data, "VisualFieldTestDuration"),
         "stimulus_size": perimeters.unusual_stimulus_size(number(data, "StimulusArea")),
-        "blind_spot_x": None if _denied(data, "BlindSpotLocalized") else number(data, "BlindSpotXCoordinate"),
+        "blind_spot_x": number(_unless_denied(data, "BlindSpotLocalized"), "BlindSpotXCoordinate"),
         **_reliability(data),
         **_clinical(data, findings.eye),
     }
     if perimeters.is_octopus(findings):
         perimeters.convert_octopus(findings, values, number(data, "MaximumStimulusLuminance"))
-    elif not _denied(data, "TestPointNormalsDataFlag"):
-        deviations = [
-            number(
-                first(point, "VisualFieldTestPointNormalsSequence"), "AgeCorrectedSensitivityDeviationValue"
-            )
-            for point in points
-        ]
+    elif text(data, "TestPointNormalsDataFlag") != "NO":
+        by_point = (first(point, "VisualFieldTestPointNormalsSequence") for point in points)
+        deviations = [number(normal, "AgeCorrectedSensitivityDeviationValue") for normal in by_point]
         findings.add_points(Layer.TOTAL_DEVIATION, places, deviations)
     for name, value in values.items():
         if value is not None:
             findings.state(name, value)
 
 
-def _denied(data: Dataset, flag: str) -> bool:
-    return text(data, flag) == "NO"
+def _unless_denied(data: Dataset, flag: str) -> Dataset:
+    """Empty where a flag says that the value was not measured, whatever stands in its place."""
+    return Dataset() if text(data, flag) == "NO" else data
 
 
 def _protocol(data: Dataset, findings: Findings) -> None:
@@ -142,12 +137,10 @@ def _reliability(data: Dataset) -> dict[str, float | None]:
     lost = "PatientNotProperlyFixatedQuantity", "FixationCheckedQuantity"
     found = {"fixation_loss_pct": _share("fixation_loss_pct", fixation, *lost)}
     for name, kind in ("false_positive_pct", "Positive"), ("false_negative_pct", "Negative"):
-        estimate = (
-            None if _denied(trials, f"False{kind}sEstimateFlag") else number(trials, f"False{kind}sEstimate")
-        )
+        estimate = number(_unless_denied(trials, f"False{kind}sEstimateFlag"), f"False{kind}sEstimate")
         # Humphrey writes -100 for "not available".
         if estimate is None or estimate < 0:
-            counted = Dataset() if _denied(trials, "CatchTrialsDataFlag") else trials
+            counted = _unless_denied(trials, "CatchTrialsDataFlag")
             estimate = _share(name, counted, f"False{kind}sQuantity", f"{kind}CatchTrialsQuantity")
         found[name] = estimate
     return found
@@ -160,9 +153,8 @@ def _share(name: str, data: Dataset, failed: str, tried: str) -> float | None:
 
 def _clinical(data: Dataset, tested: Eye | None) -> dict[str, float | None]:
     """What the operator typed in. Zero means that nothing was."""
-    typed = first(
-        data, f"OphthalmicPatientClinicalInformation{'Left' if tested is Eye.OS else 'Right'}EyeSequence"
-    )
+    side = "Left" if tested is Eye.OS else "Right"
+    typed = first(data, f"OphthalmicPatientClinicalInformation{side}EyeSequence")
     acuity = number(first(typed, "VisualAcuityMeasurementSequence"), "DecimalVisualAcuity")
     return {
         "iop": number(typed, "IntraOcularPressure") or None,

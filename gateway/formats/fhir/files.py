@@ -96,13 +96,8 @@ def _listed(text: memoryview, whole_up_to: int) -> list[BundleEntry] | None:
     if bundle.resource_type != "Bundle":
         return None
     entries = decode(bundle.entry, list[BundleEntry])
-    if whole_up_to and bundle.type == "transaction":
-        return None
-    return (
-        None
-        if len(text) <= min(whole_up_to, _WHOLE_BUNDLE_BYTES) and len(entries) <= MAX_ENTRIES
-        else entries
-    )
+    small = len(text) <= min(whole_up_to, _WHOLE_BUNDLE_BYTES) and len(entries) <= MAX_ENTRIES
+    return None if small or (whole_up_to and bundle.type == "transaction") else entries
 
 
 def _starts_with_a_whole_line(data: mmap.mmap, start: int) -> bool:

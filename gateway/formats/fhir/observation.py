@@ -1,14 +1,23 @@
 """An exam as one Observation, with a component for each measure and each point."""
 
-from functools import cache, lru_cache
+from functools import cache
 
 import msgspec
 
-from gateway.formats.fhir.terms import DEFINITIONS, HL7, Json, coded, concept, identified, narrative, quantity
+from gateway.formats.fhir.terms import (
+    HL7,
+    Json,
+    coded,
+    concept,
+    extension,
+    identified,
+    narrative,
+    quantity,
+)
 from gateway.record.facts import Status
 from gateway.record.findings import Layer, as_tested
 from gateway.terminology import codes
-from ml.clinical.exams import MEASURES, SENSITIVITY, TOTAL_DEVIATION, Exam, Eye, Kind
+from ml.clinical.exams import MEASURES, Exam, Eye, Kind
 from ml.clinical.grids import Pattern
 
 STATUSES = {
@@ -45,13 +54,10 @@ def observation(id: str, exam: Exam, status: Status, subject: Json) -> Json:
     if exam.pattern:
         components.insert(0, _pattern(exam.pattern))
         for layer in Layer:
-            points = zip(
-                _point_starts(layer, exam.pattern, exam.eye), getattr(exam, layer) or (), strict=False
-            )
-            floored = layer is Layer.SENSITIVITY
-            components += [
-                start + _value(value, "dB", floored) for start, value in points if value is not None
-            ]
+            starts, floored = _point_starts(layer, exam.pattern, exam.eye), layer is Layer.SENSITIVITY
+            for start, value in zip(starts, getattr(exam, layer) or (), strict=False):
+                if value is not None:
+                    components.append(start + _value(value, "dB", floored))
     resource["component"] = msgspec.Raw(b"[" + b",".join(components) + b"]")
     return resource
 
@@ -63,19 +69,17 @@ def _shown(name: str, value: float) -> str:
     return f"{value:g}" if unit in ("1", "{ratio}") else f"{value:g} {unit.translate(dict.fromkeys(b'[]{}'))}"
 
 
-@cache
 def _site(eye: Eye) -> Json:
     return coded(codes.code_for(codes.EYES, eye), f"{eye.side.capitalize()} eye")
 
 
-@cache
 def _pattern(pattern: Pattern) -> bytes:
     value = coded(codes.code_for(codes.PATTERNS, pattern), pattern)
     return msgspec.json.encode({"code": coded(codes.PATTERN, "Test pattern"), "valueCodeableConcept": value})
 
 
 # A field has over fifty components that differ only in their values, so each is a cached start
-# ('{"code": ...,') joined to a cached end ('"valueQuantity": ...}').
+# ('{"code": ...,') joined to its end ('"valueQuantity": ...}').
 def _start(component: Json) -> bytes:
     return msgspec.json.encode(component)[:-1] + b","
 
@@ -92,18 +96,14 @@ def _measure_start(name: str, eye: Eye) -> bytes:
 
 @cache
 def _point_starts(layer: Layer, pattern: Pattern, eye: Eye) -> list[bytes]:
-    label = (SENSITIVITY if layer is Layer.SENSITIVITY else TOTAL_DEVIATION).label
     starts = []
     for x, y in as_tested(pattern, eye):
         place = [{"url": "x", "valueDecimal": x}, {"url": "y", "valueDecimal": y}]
-        code = coded(codes.code_for(codes.LAYERS, layer), f"{label} at {x},{y}")
-        starts.append(
-            _start({"extension": [{"url": f"{DEFINITIONS}/point", "extension": place}], "code": code})
-        )
+        code = coded(codes.code_for(codes.LAYERS, layer), f"{layer.measure.label} at {x},{y}")
+        starts.append(_start({"extension": [extension("point", extension=place)], "code": code}))
     return starts
 
 
-@lru_cache(maxsize=8192)
 def _value(value: float, unit: str, floored: bool) -> bytes:
     number = int(value) if value == int(value) else value
     measured = quantity(0, unit) | {"comparator": "<"} if floored and value < 0 else quantity(number, unit)

@@ -23,7 +23,7 @@ from gateway.formats.fhir.incoming.parsing import Fault, Resource
 from gateway.formats.fhir.incoming.patients import Patients
 from gateway.formats.fhir.incoming.references import References
 from gateway.record.corrections import about, observation_id
-from gateway.record.facts import UNDATED, ExamReport, Fact, Procedure, Status
+from gateway.record.facts import UNDATED, ExamReport, Procedure, Status
 from gateway.record.findings import Findings, Unreadable
 from gateway.record.identity import stable_id
 from gateway.record.messages import Problem, Reading
@@ -63,14 +63,7 @@ class IncomingMessage:
         except Fault as fault:
             self.bundle, self.entries = "", [Entry("")]
             self.entries[0].refuse(fault)
-        for step in (
-            self._index,
-            self._version,
-            self._link,
-            self._read,
-            self._read_patient,
-            self._replace,
-        ):
+        for step in self._index, self._version, self._link, self._read, self._read_patient, self._replace:
             self._each(step)
         self.refused = self.bundle == "transaction" and any(entry.problem for entry in self.entries)
         for entry in self.entries:
@@ -206,10 +199,9 @@ class IncomingMessage:
             entry.patient = write.replaces[0].patient if write.replaces else None
 
     def _mark_unread(self, entry: Entry) -> None:
-        unread: list[Fact] = []
-        if entry.resource and entry.kind in observations.RESULTS and not entry.skipped:
-            unread += self._exams.unread(entry.resource)
-        entry.facts, entry.patient = unread, unread[0].patient if unread else entry.patient
+        result = entry.resource if entry.kind in observations.RESULTS and not entry.skipped else None
+        entry.facts = [*self._exams.unread(result)] if result else []
+        entry.patient = entry.facts[0].patient if entry.facts else entry.patient
 
 
 def _new_address(resource: Resource, *identity: object) -> str:

@@ -27,8 +27,16 @@ AI_ASSERTED = {
 OWN_TAG = {"system": f"{SYSTEMS}/origin", "code": "isopter"}
 
 
-def escape_search_value(text: str) -> str:
-    return re.sub(r"([\\,|$])", r"\\\1", text)
+def search_token(system: str, value: str) -> str:
+    return "|".join(re.sub(r"([\\,|$])", r"\\\1", part) for part in (system, value))
+
+
+def path_of(resource: Json) -> str:
+    return f"{resource['resourceType']}/{resource.get('id')}"
+
+
+def identifiers_of(resource: Json) -> list[tuple[Any, Any]]:
+    return [(one.get("system"), one.get("value")) for one in resource.get("identifier", [])]
 
 
 def concept(system: str, code: str, text: str | None = None) -> Json:

@@ -38,23 +38,12 @@ def oru(
     control_id = control_id or stable_id(patient.id, order, status, sent, exam.eye)
     study = coded(codes.code_for(codes.STUDIES, exam.kind), _STUDY_NAMES[exam.kind])
     rest = {11: "F" if status in "FA" else status, 18: escape(exam.device or "")}
+    filler = f"{escape(order)}^{escape(application)}"
     return message(
         header(escape(application), escape(facility), "ISOPTER", "", sent, control_id),
         pid(patient, person),
-        segment(
-            "OBR",
-            {
-                1: "1",
-                3: f"{escape(order)}^{escape(application)}",
-                4: study,
-                7: stamp(exam.time or exam.day),
-                25: status,
-            },
-        ),
-        *(
-            segment("OBX", {1: str(number)} | fields | rest)
-            for number, fields in enumerate(_results(exam), 1)
-        ),
+        segment("OBR", {1: "1", 3: filler, 4: study, 7: stamp(exam.time or exam.day), 25: status}),
+        *(segment("OBX", {1: str(n)} | fields | rest) for n, fields in enumerate(_results(exam), 1)),
     )
 
 
@@ -69,9 +58,8 @@ def _results(exam: Exam) -> Iterator[dict[int, str]]:
     for name, value in exam.values.items():
         # The standard codes for acuity leave its scale open.
         measure = MEASURES[name]
-        code = (
-            Code(codes.OURS, name.upper()) if measure.unit == LOGMAR else codes.measure_code(name, exam.eye)
-        )
+        ours = Code(codes.OURS, name.upper())
+        code = ours if measure.unit == LOGMAR else codes.measure_code(name, exam.eye)
         yield {2: "NM", 3: coded(code, measure.label), 5: number(value), 6: measure.unit}
     for code, layer in codes.LAYERS.items():
         points = getattr(exam, layer)

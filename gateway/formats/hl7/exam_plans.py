@@ -84,10 +84,8 @@ class Planner:
                 raise ObxFault(fault.index, fault.field, fault, fault.code)
             if (stated in _AWAITED or layout.awaited) and not any(row.kind for row in layout.rows):
                 raise Skipped("it has no result yet")
-        return [
-            self._plan(group, status, study, results.values)
-            for group in self.groups(order, study, results, days)
-        ]
+        groups = self.groups(order, study, results, days)
+        return [self._plan(group, status, study, results.values) for group in groups]
 
     def groups(
         self, order: Order, study: Study | None, results: OrderResults, days: tuple[date | None, ...]
@@ -101,11 +99,8 @@ class Planner:
         return group_by_exam(rows, self._mapping.eye.grouping, self._order_eyes(order, study), stated, days)
 
     def _plan(self, group: ObxGroup, status: Status, study: Study | None, values: Sequence[str]) -> ExamPlan:
-        if (
-            status is Status.WITHDRAWN
-            or group.withdrawn
-            or (group.all_deleted and status is not Status.CORRECTED)
-        ):
+        emptied = group.all_deleted and status is not Status.CORRECTED
+        if status is Status.WITHDRAWN or group.withdrawn or emptied:
             kinds = {str(row.kind) for row in group.rows if row.kind} or {study.kind if study else ""}
             # An order may hold several kinds of exam, so a withdrawal names one by erasing its main measure.
             main = [name for kind, name in MAIN_MEASURES.items() if kind in kinds]
@@ -121,9 +116,8 @@ class Planner:
         changes = status is Status.CORRECTED and self._mapping.corrections == "changes"
         plan = ExamPlan(group, status, amends=changes or bool(group.statuses & CONFIRMING))
         self._words(plan, values)
-        plan.device = plan.device or next(
-            (row.device for row in group.rows if row.device), self._mapping.device
-        )
+        devices = (row.device for row in group.rows if row.device)
+        plan.device = plan.device or next(devices, self._mapping.device)
         plan.strategy = plan.strategy or next((row.strategy for row in group.rows if row.strategy), None)
         # What was ordered counts only where neither an OBX nor the points' own places say what was done.
         if study and any(row.kind is Kind.FIELD for row in group.rows):
@@ -133,18 +127,16 @@ class Planner:
 
     def _words(self, plan: ExamPlan, values: Sequence[str]) -> None:
         for row in plan.group.descriptors:
+            name, raw = row.meaning.name, values[row.index][:MAX_FIELD]
             try:
-                self._word(plan, row.meaning.name, values[row.index][:MAX_FIELD])
+                if name == "device":
+                    plan.device = (component(raw, 2) or component(raw))[:200] or plan.device
+                elif choice := getattr(self._vocabulary, name)(raw):
+                    if getattr(plan, name) not in (None, choice):
+                        raise Unreadable(f"the exam's {name} is both {getattr(plan, name)} and {choice}")
+                    setattr(plan, name, choice)
             except Unreadable as cause:
                 raise ObxFault(row.index, 5, cause, Error.TABLE_VALUE_NOT_FOUND) from None
-
-    def _word(self, plan: ExamPlan, name: str, raw: str) -> None:
-        if name == "device":
-            plan.device = (component(raw, 2) or component(raw))[:200] or plan.device
-        elif choice := getattr(self._vocabulary, name)(raw):
-            if getattr(plan, name) not in (None, choice):
-                raise Unreadable(f"the exam's {name} is both {getattr(plan, name)} and {choice}")
-            setattr(plan, name, choice)
 
     def _stated_eyes(self, index: int, raw: str) -> tuple[Eye, ...]:
         try:

@@ -38,9 +38,8 @@ def everything(paths: Iterable[Path], settings: Settings) -> Iterator[tuple[str,
                 for where, body in () if path.is_dir() else split(path, settings):
                     yield f"{path}, {where}", body
             except (OSError, Unreadable) as error:
-                raise Unreadable(
-                    f"{path}: {error.strerror if isinstance(error, OSError) else error}"
-                ) from None
+                cause = error.strerror if isinstance(error, OSError) else error
+                raise Unreadable(f"{path}: {cause}") from None
 
 
 def _transcoded(path: Path, codec: str) -> Iterator[bytes]:

@@ -83,13 +83,11 @@ def _lines(message: Message, dialect: Dialect, results: bool) -> Iterator[Line]:
             uses = _uses(segment, order, dialect, _safely(header, 3).partition("^")[0])
             for field, use in sorted(uses.items()):
                 if value := _safely(segment, field):
-                    yield Line(
-                        f"{segment.name}-{field}", field_name(version, segment.name, field), value, use
-                    )
+                    name = field_name(version, segment.name, field)
+                    yield Line(f"{segment.name}-{field}", name, value, use)
             if not uses:
-                yield Line(
-                    segment.name, "", "|".join(segment.fields[1:6])[:60], "this segment is not read", False
-                )
+                start = "|".join(segment.fields[1:6])[:60]
+                yield Line(segment.name, "", start, "this segment is not read", used=False)
             if order:
                 with suppress(Unreadable):
                     yield from _observations(order, dialect)

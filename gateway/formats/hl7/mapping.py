@@ -1,8 +1,9 @@
-"""A mapping file: how one sender's messages differ from Isopter's own layout."""
+"""Which senders are let in, and their mapping files: how their messages differ from Isopter's layout."""
 
 import re
 from difflib import get_close_matches
 from enum import StrEnum
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
@@ -13,6 +14,7 @@ from ruamel.yaml import YAML, MappingNode, Node, SequenceNode
 from ruamel.yaml.error import YAMLError
 
 from gateway.record.findings import Layer, TestedPlace, Unreadable
+from gateway.settings import Section
 from gateway.terminology import units
 from ml.clinical.exams import MEASURES, Eye, Kind, Strategy
 from ml.clinical.grids import Pattern
@@ -225,3 +227,45 @@ def _describe(path: Path, node: Node | None, error: Any) -> str:
     cause = "no such setting" if error["type"] == "extra_forbidden" else error["msg"]
     setting = ".".join(map(str, error["loc"]))
     return f"{path}, line {line + 1}: {setting}: {cause.removeprefix('Value error, ')}"
+
+
+_Names = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda v: [name.strip() for name in v.split(",")] if isinstance(v, str) else v),
+]
+
+
+class Hl7Settings(Section):
+    hl7_senders: _Names = ()  # APPLICATION or APPLICATION|FACILITY; with none, every sender is let in
+    hl7_processing_ids: _Names = ("P",)
+    hl7_stall_seconds: float = 60  # of silence in the middle of a message
+
+    def admits(self, application: str, facility: str) -> bool:
+        allowed = (name.partition("|") for name in self.hl7_senders)
+        return not self.hl7_senders or any(
+            matches(Sender(application=name, facility=site or "*"), application, facility)
+            for name, _, site in allowed
+        )
+
+
+def matches(sender: Sender, application: str, facility: str) -> bool:
+    pairs = (application, sender.application), (facility, sender.facility)
+    return all(fnmatchcase(sent.upper(), wanted.upper()) for sent, wanted in pairs)
+
+
+def load_mappings(source: Path | None) -> dict[Path, Mapping]:
+    """Those of a folder, or of one file. The first that matches a sender is the most specific."""
+    if source is None:
+        return {}
+    if not source.exists():
+        raise BadMapping(f"{source}: there is no such folder of mappings")
+    paths = [source] if source.is_file() else sorted(source.glob("*.[yY]*[mM][lL]"))
+    claimed: dict[tuple[str, str], Path] = {}
+    mappings = {}
+    for path in paths:
+        found = mappings[path] = load(path)
+        name = found.sender.application.upper(), found.sender.facility.upper()
+        if claimed.setdefault(name, path) != path:
+            raise BadMapping(f"{path} and {claimed[name]} are both for the sender {'|'.join(name)}")
+    by_detail = sorted(claimed, key=lambda name: ("".join(name).count("*"), -len("".join(name))))
+    return {claimed[name]: mappings[claimed[name]] for name in by_detail}

@@ -47,10 +47,6 @@ class Segment(Struct):
         """One component of a field's first repetition."""
         return component(self.raw(field), number, self.codec)
 
-    def pair(self, field: int) -> tuple[str, str]:
-        """The first two components."""
-        return self.text(field), self.text(field, 2)
-
 
 class Order(Struct):
     obr: Segment

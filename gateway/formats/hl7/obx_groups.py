@@ -69,9 +69,8 @@ def group_by_exam(
         if eye is None and row.kind is Kind.OCT and len(scanned) == 1 and not both:
             (eye,) = scanned
         if eye is None and (both or sided):
-            raise ObxFault(
-                row.index, 3, "the OBX does not say which eye it is of", Error.REQUIRED_FIELD_MISSING
-            )
+            cause = "the OBX does not say which eye it is of"
+            raise ObxFault(row.index, 3, cause, Error.REQUIRED_FIELD_MISSING)
         exams.setdefault((eye, days[row.index] if days else None), []).append(row)
     if not exams:
         named = {*eyes.values(), *(ordered if len(ordered) == 1 else ())} - {None}

@@ -98,9 +98,8 @@ class ValueReader:
         except Unreadable:
             for row, place, text in zip(rows, places, texts, strict=True):
                 try:
-                    Findings().add_points(
-                        series.layer, [place], self._points([text], series.layer, series.scale)
-                    )
+                    point = self._points([text], series.layer, series.scale)
+                    Findings().add_points(series.layer, [place], point)
                 except Unreadable as cause:
                     raise ObxFault(row.index, 5, cause) from None
             raise

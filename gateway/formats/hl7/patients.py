@@ -136,10 +136,9 @@ def person_of(pid: Segment) -> Person:
     birth_date, _ = moment_at(pid, 7, None)
     if birth_date and (birth_date < EARLIEST_BIRTH or in_future(birth_date)):
         raise Fault(pid.where(7), f"{birth_date} is not a possible date of birth")
-    family, given = pid.pair(5)
     return Person(
-        family=family[:200] or None,
-        given=given[:200] or None,
+        family=pid.text(5)[:200] or None,
+        given=pid.text(5, 2)[:200] or None,
         birth_date=birth_date,
         birth_date_estimated=estimated,
         sex=synonyms.sex(pid.text(8)),

@@ -13,11 +13,10 @@ from gateway.formats.hl7 import files
 from gateway.formats.hl7.errors import Error, Fault
 from gateway.formats.hl7.events import EventReader, unread
 from gateway.formats.hl7.framing import END, START, unframe
-from gateway.formats.hl7.mapping import Mapping, Sender
+from gateway.formats.hl7.mapping import Hl7Settings, Mapping, Sender, load_mappings, matches
 from gateway.formats.hl7.message import Message, component, parse
 from gateway.formats.hl7.orders import OrderReader
 from gateway.formats.hl7.patients import Patients
-from gateway.formats.hl7.senders import Hl7Settings, load_mappings, matches
 from gateway.record.findings import Unreadable
 from gateway.record.messages import Problem, Reading
 from gateway.settings import Settings

@@ -57,11 +57,8 @@ def decode(body: bytes, codec: str | None = None) -> tuple[str, str, str]:
         if codec is None:
             # Unlabelled means ASCII on paper, and UTF-8 or Windows-1252 in practice.
             return decode(body, "cp1252")
-        return (
-            body.decode(codec, "replace").removeprefix("\ufeff"),
-            codec,
-            f"byte {error.start} is not {codec}",
-        )
+        text = body.decode(codec, "replace").removeprefix("\ufeff")
+        return text, codec, f"byte {error.start} is not {codec}"
 
 
 def _labels(body: bytes) -> list[str]:

@@ -145,9 +145,8 @@ class Vocabulary:
             return None
         found: list[T | None] = [next((choice for choice in choices if choice == word), None)]
         found += [standard.get(code) for code in _qualified(coded)] + [worded(text) for text in coded.texts]
-        for choice in found:
-            if choice:
-                return choice
+        if first := next(filter(None, found), None):
+            return first
         raise Unreadable(f"{raw[:60]!r} is not a known test {type(choices[0]).__name__.lower()}")
 
     def _word(self, coded: Coded) -> str:

@@ -3,6 +3,7 @@
 import calendar
 import re
 import unicodedata
+from contextlib import suppress
 from datetime import date, datetime, time
 from enum import StrEnum
 from functools import lru_cache
@@ -104,10 +105,8 @@ def clock(text: str) -> time:
         hour, half = int(match[1]), (match[3] or "").lower()
         if half and 1 <= hour <= 12:
             hour = hour % 12 + 12 * (half == "pm")
-        try:
+        with suppress(ValueError):
             return time.fromisoformat(f"{hour:02}:{match[2]}{(match[4] or '').upper().replace('UTC', 'Z')}")
-        except ValueError:
-            pass
     raise Unreadable(f"{text[:40]!r} is not a time of day, such as 14:30")
 
 

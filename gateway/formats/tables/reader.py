@@ -10,7 +10,7 @@ from msgspec import Struct
 from gateway.formats.tables import cells
 from gateway.formats.tables.cells import DateOrder
 from gateway.formats.tables.columns import DETAILS, PREFIXES
-from gateway.record.facts import UNDATED, ExamReport, Fact, Status, Unread
+from gateway.record.facts import UNDATED, ExamReport, Status, Unread
 from gateway.record.findings import (
     DEFAULT_PATTERN,
     EARLIEST_EXAM,
@@ -22,11 +22,11 @@ from gateway.record.findings import (
     is_possible_exam_day,
     kind_of,
 )
-from gateway.record.identity import Authorities, PatientId, Person, stable_id
+from gateway.record.identity import Authorities, Person, stable_id
 from gateway.record.messages import Problem, Reading
 from gateway.settings import Settings
 from gateway.terminology import synonyms, units
-from ml.clinical.exams import MEASURES, Eye, Kind
+from ml.clinical.exams import MEASURES, Exam, Eye, Kind
 from ml.clinical.grids import Pattern
 
 T = TypeVar("T")
@@ -88,16 +88,31 @@ class Reader:
         reader.measures(findings)
         person = reader.person(findings.day)
         withdrawn = reader.take("exam_status", _withdrawn)
-        reading = Reading(
-            SENDER, type="row", problems=[Problem("", row.fault)] if row.fault else reader.problems
-        )
+        problems = [Problem("", row.fault)] if row.fault else reader.problems
+        reading = Reading(SENDER, type="row", problems=problems)
         # A footnote has words where the patient number goes, and a shifted row may have anything there.
         if number and (findings.eye or findings.day) and not (row.fault and row.late_id):
             patient = self._authorities.identify(row.cells.get("authority"), number)
             test = findings.pattern or row.kind()
             name = findings.eye, findings.day, clock, test, row.repeat and row.measurements()
             key = f"TABLE|{stable_id(patient.id, *name)}"
-            reading.facts = [_fact(row, patient, person, key, findings, bool(withdrawn), reading.problems)]
+            at = row.revised or UNDATED
+            if not problems and (exam := reader.exam(findings)):
+                whole = not (withdrawn or row.partial)
+                report = ExamReport(
+                    patient=patient,
+                    person=person,
+                    at=at,
+                    reported=row.revised,
+                    key=key,
+                    exact_key=True,
+                    status=Status.WITHDRAWN if withdrawn else Status.FINAL,
+                    exam=exam if whole else None,
+                    patch=None if whole else findings,
+                )
+                reading.facts = [report]
+            else:
+                reading.facts = [Unread(patient=patient, at=at, key=key, eye=findings.eye, day=findings.day)]
         return reading
 
     def _date(self, reader: "_RowReader", findings: Findings) -> time | None:
@@ -148,6 +163,13 @@ class _RowReader:
         if not self.row.cells.get(column):
             self.refuse(column, "it is empty")
         return self.take(column, read)
+
+    def exam(self, findings: Findings) -> Exam | None:
+        try:
+            return findings.exam()
+        except Unreadable as error:
+            self.problems.append(Problem("", str(error)))
+            return None
 
     def person(self, day: date | None) -> Person:
         order = self.row.date_order
@@ -205,37 +227,6 @@ class _RowReader:
             findings.add_points(layer, places, list(map(cells.point, texts)))
         except Unreadable as error:
             self.refuse(f"{prefix}{_first_bad(layer, texts)}", error)
-
-
-def _fact(
-    row: Row,
-    patient: PatientId,
-    person: Person,
-    key: str,
-    findings: Findings,
-    withdrawn: bool,
-    problems: list[Problem],
-) -> Fact:
-    at = row.revised or UNDATED
-    if not problems:
-        try:
-            exam = findings.exam()
-        except Unreadable as error:
-            problems.append(Problem("", str(error)))
-        else:
-            whole = not (withdrawn or row.partial)
-            return ExamReport(
-                patient=patient,
-                person=person,
-                at=at,
-                reported=row.revised,
-                key=key,
-                exact_key=True,
-                status=Status.WITHDRAWN if withdrawn else Status.FINAL,
-                exam=exam if whole else None,
-                patch=None if whole else findings,
-            )
-    return Unread(patient=patient, at=at, key=key, eye=findings.eye, day=findings.day)
 
 
 def _value(text: str) -> float | str:

@@ -1,25 +1,19 @@
-"""The cells of a CSV file or a workbook, as text, a row at a time."""
+"""The cells of a CSV file, a workbook, a DataFrame or a list of dicts, as text, a row at a time."""
 
 import csv
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 from zipfile import BadZipFile
 from zlib import error as ZlibError
 
-from python_calamine import (
-    CalamineError,
-    CalamineSheet,
-    CalamineWorkbook,
-    CellError,
-    SheetTypeEnum,
-    SheetVisibleEnum,
-)
+import python_calamine as calamine
 
 from gateway.formats.tables import WORKBOOKS, extent
-from gateway.formats.tables.columns import TableError, read_header
+from gateway.formats.tables.columns import PREFIXES, TableError, read_header
 
 HEADER_WITHIN_ROWS = 50
 _LONGEST_LINE = 2**20
@@ -33,17 +27,17 @@ def sheets(path: Path, encoding: str) -> Iterator[tuple[str, Cells | None]]:
         return
     try:
         extent.check(path)
-        with CalamineWorkbook.from_path(path) as workbook:
+        with calamine.CalamineWorkbook.from_path(path) as workbook:
             for sheet in workbook.sheets_metadata:
-                if sheet.typ != SheetTypeEnum.WorkSheet:  # such as a chart, which has no cells
+                if sheet.typ != calamine.SheetTypeEnum.WorkSheet:  # such as a chart, which has no cells
                     continue
-                if sheet.visible == SheetVisibleEnum.Visible:
+                if sheet.visible == calamine.SheetVisibleEnum.Visible:
                     merges = path.suffix.lower() != ".ods"
                     loaded = workbook.get_sheet_by_name(sheet.name, load_merged_cells=merges)
                     yield sheet.name, _sheet_rows(loaded, loaded.merged_cell_ranges if merges else [])
                 else:
                     yield sheet.name, None
-    except (CalamineError, BadZipFile, ZlibError) as error:
+    except (calamine.CalamineError, BadZipFile, ZlibError) as error:
         raise TableError(f"the workbook cannot be opened: {error}") from None
 
 
@@ -53,7 +47,7 @@ def as_text(value: object) -> str:
         return value
     if isinstance(value, float):
         return _decimal(value)
-    if isinstance(value, CellError):
+    if isinstance(value, calamine.CellError):
         return value.value
     if isinstance(value, timedelta):
         return f"{value.total_seconds():.0f} s"
@@ -104,7 +98,9 @@ def _columns_named(lines: list[str], separator: str) -> int:
     return next((len(header.places) for header in headers if header), 0)
 
 
-def _sheet_rows(sheet: CalamineSheet, merges: list[tuple[tuple[int, int], tuple[int, int]]]) -> Cells:
+def _sheet_rows(
+    sheet: calamine.CalamineSheet, merges: list[tuple[tuple[int, int], tuple[int, int]]]
+) -> Cells:
     if sheet.start is None:
         return
     # A cell merged down over several rows, such as a patient number, holds for each of them.
@@ -121,3 +117,53 @@ def _sheet_rows(sheet: CalamineSheet, merges: list[tuple[tuple[int, int], tuple[
                 row[column] = above[column]
         yield f"sheet {sheet.name}, row {index + 1}", row
         above = row
+
+
+_LISTS = {layer.value: prefix for layer, prefix in PREFIXES.items()}
+
+
+@runtime_checkable
+class Frame(Protocol):
+    """A pandas DataFrame, which Isopter reads without depending on pandas."""
+
+    def itertuples(self, index: bool, name: Any) -> Iterable[tuple[Any, ...]]: ...
+
+
+Records = Frame | Sequence[Mapping[str, object]]
+
+
+def cells(records: Records) -> Cells:
+    return _of_frame(records) if isinstance(records, Frame) else _of_dicts(records)
+
+
+def _of_frame(frame: Any) -> Cells:
+    labels = frame.index
+    # The patient, eye or date may have been made the index.
+    if any(name is not None and name not in frame.columns for name in labels.names):
+        frame = frame.reset_index(allow_duplicates=True)
+    yield "columns", list(map(str, frame.columns))
+    for label, values in zip(labels, frame.itertuples(index=False, name=None), strict=True):
+        yield f"row {label}", list(map(as_text, values))
+
+
+def _of_dicts(records: Sequence[Mapping[str, object]]) -> Cells:
+    flat = list(map(_flat, records))
+    titles = list({title: None for record in flat for title in record})
+    yield "keys", list(map(str, titles))
+    for index, record in enumerate(flat):
+        yield f"item {index}", [as_text(record.get(title)) for title in titles]
+
+
+def _flat(record: object) -> dict[str, object]:
+    if not isinstance(record, Mapping):
+        raise TableError(
+            f"each exam must be a dict of the table format's columns, not {type(record).__name__}"
+        )
+    flat = dict(record)
+    for name, prefix in _LISTS.items():
+        points = flat.pop(name, None)
+        if isinstance(points, Iterable) and not isinstance(points, str | Mapping):
+            flat |= {f"{prefix}{number}": value for number, value in enumerate(points, 1)}
+        elif points is not None:
+            raise TableError(f"{name} must be a list, with a value for each point")
+    return flat

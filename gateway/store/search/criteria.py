@@ -80,9 +80,8 @@ def onward(columns: list[Column], order: Sequence[Order], key: Key | None) -> li
     """Rows at or after `key`. Each step's outer bound is what lets an index start there."""
     clause = None
     for column, direction, value in reversed(list(zip(columns, order, key, strict=True))) if key else ():
-        reached, past = (
-            (column <= value, column < value) if direction.descending else (column >= value, column > value)
-        )
+        reached = column <= value if direction.descending else column >= value
+        past = column < value if direction.descending else column > value
         clause = reached if clause is None else reached & (past | clause)
     return [] if clause is None else [clause]
 
@@ -92,16 +91,12 @@ def any_of(column: Column, values: Sequence[Any]) -> Clause:
         return sa.false()
     if not isinstance(values[0], Span):
         return column == values[0] if len(values) == 1 else column.in_(values)
-    return sa.or_(
-        *(
-            sa.and_(
-                sa.true(),
-                *([] if low is None else [column >= low]),
-                *([] if high is None else [column < high]),
-            )
-            for low, high in values
-        )
-    )
+    return sa.or_(*(_within(column, span) for span in values))
+
+
+def _within(column: Column, span: Span) -> Clause:
+    from_low = sa.true() if span.low is None else column >= span.low
+    return from_low if span.high is None else from_low & (column < span.high)
 
 
 def identified(values: Sequence[Identifier]) -> Clause:

@@ -13,18 +13,8 @@ import sqlalchemy as sa
 from gateway.record.identity import PatientId, Person
 from gateway.store.database import Database
 from gateway.store.schema import facts, messages, patients
-from gateway.store.search.criteria import (
-    Clause,
-    Column,
-    Criterion,
-    Key,
-    Order,
-    Span,
-    any_of,
-    identified,
-    in_order,
-    onward,
-)
+from gateway.store.search import criteria as sql
+from gateway.store.search.criteria import Clause, Column, Criterion, Key, Order, Span
 from gateway.store.worklist import searchable
 from ml.clinical.exams import Sex
 
@@ -46,8 +36,8 @@ def registered(
     columns = [_PATIENT_ORDERS[key.field] for key in order]
     query = (
         sa.select(*(column.label(None) for column in columns), patients)
-        .where(*map(_patient_clause, criteria), *onward(columns, order, after))
-        .order_by(*in_order(columns, order))
+        .where(*map(_patient_clause, criteria), *sql.onward(columns, order, after))
+        .order_by(*sql.in_order(columns, order))
         .limit(most + 1)
     )
     found = [
@@ -83,7 +73,7 @@ def visits(
     """
     columns: list[Column] = [facts.c.day, facts.c.patient_id]
     order = [Order("", descending)] * 2
-    query = sa.select(*columns).where(facts.c.day.is_not(None), any_of(facts.c.day, [days])).distinct()
+    query = sa.select(*columns).where(facts.c.day.is_not(None), sql.any_of(facts.c.day, [days])).distinct()
     if since:
         recent = sa.select(messages.c.id).where(messages.c.received >= since)
         recent_facts = facts.alias()
@@ -95,7 +85,7 @@ def visits(
         query = query.where(facts.c.patient_id.in_(either))
     seen = None
     while True:
-        page = query.where(*onward(columns, order, seen or start)).order_by(*in_order(columns, order))
+        page = query.where(*sql.onward(columns, order, seen or start)).order_by(*sql.in_order(columns, order))
         rows = [(row.day, row.patient_id) for row in db.rows(page.limit(batch + 1))]
         yield [row for row in rows if row != seen]
         if len(rows) <= batch:
@@ -123,14 +113,14 @@ def _patient_clause(criterion: Criterion) -> Clause:
     field, values, negated = criterion
     clause: Clause
     if field == "identifier":
-        clause = identified(values)
+        clause = sql.identified(values)
     elif field in ("name", "family", "given"):
         columns = [patients.c.family, patients.c.given] if field == "name" else [patients.c[field]]
         clause = sa.or_(*(_named(columns, start) for start in values))
     elif field == "active":
-        clause = any_of(patients.c.merged_into.is_(None), values)
+        clause = sql.any_of(patients.c.merged_into.is_(None), values)
     else:
-        clause = any_of(patients.c[field], values)
+        clause = sql.any_of(patients.c[field], values)
     return sa.not_(sa.func.coalesce(clause, False)) if negated else clause
 
 

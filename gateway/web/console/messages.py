@@ -1,21 +1,25 @@
 """The message browser: search, each message beside what was read from it, and replay."""
 
+import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Annotated
 
 from fastapi import APIRouter, Form, HTTPException, Query, Request, Response
+from markupsafe import Markup
 from msgspec.structs import replace
 
 from gateway.formats.registry import FORMATS
 from gateway.ingest.replay import Change, Replay
 from gateway.record.corrections import about
 from gateway.record.facts import ExamReport, Fact, Merge, Unread
-from gateway.record.messages import State
+from gateway.record.messages import Format, State
+from gateway.settings import Settings
 from gateway.store import charts, messages, traffic
 from gateway.store.database import Database, StoreUnavailable
 from gateway.store.messages import Message, Selection
 from gateway.web.auth.access import Caller, Scope
-from gateway.web.console import patient, raw, replies
+from gateway.web.console import patient, replies
 from gateway.web.console.monitoring import Id, Period
 from gateway.web.console.replies import Admin, Reader
 from gateway.web.context import Context
@@ -26,6 +30,10 @@ router = APIRouter(prefix="/console/messages")
 # Reading messages shares a process with the listener. `isopter replay` has its own, and no limit.
 MOST_REPLAYED = 2000
 _PAGE = 50
+_MOST_BYTES = 400_000
+_MOST_LINES, _LONGEST_LINE = 1000, 2000
+# Unicode has a visible sign for each control character.
+_CONTROLS = {code: 0x2400 + code for code in range(32)}
 
 
 class Wanted(Period):
@@ -105,10 +113,10 @@ def show(request: Request, gateway: Context, caller: Reader, number: Id, explain
         caller,
         "message.html",
         message=message,
-        body=None if body is None else raw.readable(message.format, body, message.cause),
-        reply=message.reply and raw.readable(message.format, message.reply),
+        body=None if body is None else _readable(message.format, body, message.cause),
+        reply=message.reply and _readable(message.format, message.reply),
         explains=FORMATS[message.format].explains,
-        explained=raw.explained(message.format, gateway.settings, body) if explain and body else None,
+        explained=_explained(message.format, gateway.settings, body) if explain and body else None,
         facts=shown,
         unshown=len(facts) - len(shown),
         about=about,
@@ -131,3 +139,22 @@ def body(gateway: Context, caller: Reader, number: Id) -> Response:
     adapter = FORMATS[message.format]
     headers = {"Content-Disposition": f'attachment; filename="message-{number}.{adapter.download_suffix}"'}
     return Response(adapter.as_sent(stored), media_type="application/octet-stream", headers=headers)
+
+
+def _readable(format: Format, body: bytes, cause: str = "") -> list[Markup]:
+    """A long message, or a long line such as an embedded PDF, is cut short, and says so."""
+    adapter = FORMATS[format]
+    lines = re.split(r"\r\n?|\n", adapter.text(adapter.as_sent(body), _MOST_BYTES).rstrip("\r\n"))
+    shown = [
+        (line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}… [cut short]").translate(_CONTROLS)
+        for line in lines[:_MOST_LINES]
+    ]
+    marked = list(adapter.marked(shown, cause))
+    cut = len(lines) > _MOST_LINES or len(body) > _MOST_BYTES
+    return [*marked, Markup("… [cut short: download the message for the rest]")] if cut else marked
+
+
+def _explained(format: Format, settings: Settings, body: bytes) -> tuple[str, Sequence[object]] | None:
+    """What `isopter inspect` shows of a message, under today's mappings."""
+    found = FORMATS[format].explain(settings, body)
+    return found and (found[0], found[1][:_MOST_LINES])

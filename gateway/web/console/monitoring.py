@@ -72,9 +72,8 @@ def model(request: Request, gateway: Context, caller: Reader) -> Response:
 @router.get("/parked")
 def parked_work(request: Request, gateway: Context, caller: Admin) -> Response:
     found = {work: parked.listing(gateway.db, work, _PAGE + 1) for work in Work}
-    caller.audit(
-        "view-parked", [item.patient_id for items in found.values() for item in items if item.patient_id]
-    )
+    items = [item for some in found.values() for item in some]
+    caller.audit("view-parked", [item.patient_id for item in items if item.patient_id])
     return replies.page(request, caller, "parked.html", found=found, most=_PAGE)
 
 
@@ -99,9 +98,8 @@ def audit_log(
     request: Request, gateway: Context, caller: Admin, wanted: Annotated[Audited, Query()]
 ) -> Response:
     entries = audit.search(gateway.db, wanted.filter(gateway.db), _PAGE + 1, wanted.before)
-    numbers = worklist.numbers(
-        gateway.db, {p for e in entries if len(e.patients) <= _NAMED for p in e.patients}
-    )
+    few = {patient for entry in entries if len(entry.patients) <= _NAMED for patient in entry.patients}
+    numbers = worklist.numbers(gateway.db, few)
     caller.audit("view-audit")
     paging = {"entries": entries[:_PAGE], "more": len(entries) > _PAGE}
     return replies.page(

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.formats.fhir.terms import ID, Json, instant
+from gateway.formats.fhir.terms import ID, Json, instant, path_of
 from gateway.record.identity import Authorities
 from gateway.web.auth.access import Caller, Scope, guarded
 from gateway.web.context import fhir_base, gateway_of
@@ -42,9 +42,8 @@ async def search(request: Request, caller: Caller) -> Response:
 async def search_by_form(request: Request, caller: Caller) -> Response:
     """The same search, with the patient's number kept out of the URL and so out of a proxy's log."""
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if kind != "application/x-www-form-urlencoded" and (
-        kind or request.headers.get("content-length", "0") != "0"
-    ):
+    empty = not kind and request.headers.get("content-length", "0") == "0"
+    if kind != "application/x-www-form-urlencoded" and not empty:
         raise FhirError(415, "not-supported", "Send the parameters as application/x-www-form-urlencoded.")
     form = [(name, str(value)) for name, value in (await request.form()).multi_items()]
     return await _search(request, caller, [*request.query_params.multi_items(), *form])
@@ -72,10 +71,7 @@ def _history(request: Request, caller: Caller) -> Response:
 
 async def read(request: Request, caller: Caller) -> Response:
     site, provider = _site(request), _provider(request)
-    if (
-        request.scope["query_string"]
-        and read_query(request.query_params.multi_items(), {}, (), site) != Query()
-    ):
+    if read_query(request.query_params.multi_items(), {}, (), site) != Query():
         raise FhirError(400, "not-supported", "A read takes no parameter but _format.")
     id, version = request.path_params["id"], request.path_params.get("version")
     found = await _existing(site, provider, id, version)
@@ -92,8 +88,7 @@ async def read(request: Request, caller: Caller) -> Response:
 
 
 def _site(request: Request) -> Site:
-    named = request.query_params.get("_format") if request.scope["query_string"] else None
-    asked = named or request.headers.get("accept", "*")
+    asked = request.query_params.get("_format") or request.headers.get("accept", "*")
     if "json" not in asked.lower() and "*" not in asked:
         raise FhirError(406, "not-supported", "Isopter answers in JSON alone: application/fhir+json.")
     gateway = gateway_of(request)
@@ -111,9 +106,8 @@ async def _existing(site: Site, provider: Provider, id: str, version: str | None
     if _ID.fullmatch(id) and version is None:
         found = await executors.read(site, provider, id)
     elif _ID.fullmatch(id) and version and _VERSION.fullmatch(version):
-        found = await executors.look_up(
-            site, provider, partial(provider.read_version, site, id, int(version))
-        )
+        read_version = partial(provider.read_version, site, id, int(version))
+        found = await executors.look_up(site, provider, read_version)
     if found is None:
         raise FhirError(
             404, "not-found", f"No {provider.kind} has this id{' and version' if version else ''}."
@@ -129,9 +123,8 @@ async def _search(request: Request, caller: Caller, pairs: Pairs) -> Response:
 
 
 def _searchset(site: Site, provider: Provider, caller: Caller, pairs: Pairs) -> Response:
-    query = read_query(
-        pairs, provider.parameters, [f"{provider.kind}:{name}" for name in provider.includes], site
-    )
+    includes = [f"{provider.kind}:{name}" for name in provider.includes]
+    query = read_query(pairs, provider.parameters, includes, site)
     page = provider.search(site, query) if query.count else Page([])
     total = provider.count(site, query) if query.total else _total_if_known(query, page)
     included = _included(site, provider, query, page)
@@ -160,13 +153,12 @@ def _total_if_known(query: Query, page: Page) -> int | None:
 
 
 def _entry(site: Site, found: Found) -> Json:
-    resource = found.resource
-    return {"fullUrl": f"{site.base}/{resource['resourceType']}/{resource['id']}", "resource": resource}
+    return {"fullUrl": f"{site.base}/{path_of(found.resource)}", "resource": found.resource}
 
 
 def _as_written(resource: Json) -> Json:
     return {
-        "request": {"method": "PUT", "url": f"{resource['resourceType']}/{resource['id']}"},
+        "request": {"method": "PUT", "url": path_of(resource)},
         "response": {"status": "201 Created" if resource["meta"].get("versionId") == "1" else "200 OK"},
     }
 

@@ -1,4 +1,4 @@
-"""Writes at /fhir, the rest-hook at /fhir/hook, and reading back what was written."""
+"""Writes at /fhir and their replies, the rest-hook at /fhir/hook, and reading back what was written."""
 
 import asyncio
 import re
@@ -6,8 +6,10 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
+from http import HTTPStatus
 from typing import cast
 
+from msgspec import Raw
 from starlette.concurrency import run_in_threadpool
 from starlette.convertors import StringConvertor, register_url_convertor
 from starlette.requests import ClientDisconnect, Request
@@ -18,17 +20,17 @@ from gateway.fhir_client.hospital import POLL_REQUEST, Hospital, from_server
 from gateway.formats.fhir.incoming import envelope
 from gateway.formats.fhir.incoming.entries import TAKEN
 from gateway.formats.fhir.reader import OWN_ID
-from gateway.formats.fhir.terms import ID
-from gateway.ingest.fhir_receiver import PASSED_OVER, Received, Receiver
+from gateway.formats.fhir.terms import ID, Json
+from gateway.ingest.fhir_receiver import PASSED_OVER, EntryResult, Received, Receiver
 from gateway.store import notes, resources
 from gateway.web.auth.access import Caller, Scope, guarded
 from gateway.web.context import Gateway, fhir_base, gateway_of
 from gateway.web.fhir_api.responses import FhirError, FhirResponse, issue, operation_outcome
-from gateway.web.fhir_api.write_responses import answer, answer_hook
 
 # Larger bodies are read one at a time, so that memory is bounded however many connections there are.
 _SMALL_BYTES = 2**18
 _UPLOAD_SECONDS = 120
+_STATUSES = {"structure": 400, "conflict": 409, "too-long": 413, "transient": 503}
 
 
 def _convertor(name: str, pattern: str) -> None:
@@ -43,14 +45,14 @@ _convertor("fhir_sent", rf"(?:{'|'.join(TAKEN)})/(?!{OWN_ID}$|(?<=Device/)models
 
 async def _hook(request: Request, _: Caller) -> Response:
     writes = gateway_of(request).once(_Writes)
-    if request.method == "POST" and request.headers.get("content-length", _chunked(request)) == "0":
+    chunked = "transfer-encoding" in request.headers
+    if request.method == "POST" and request.headers.get("content-length", None if chunked else "0") == "0":
         # A notification with no payload only says that something has changed.
         await run_in_threadpool(notes.put, writes.gateway.db, POLL_REQUEST, time.time())
         return FhirResponse(operation_outcome(issue("informational", "Isopter will poll.", "information")))
-    received = await writes.receive(
-        request, from_server(writes.receiver.hospital, request.method, _path(request))
-    )
-    return answer_hook(received, None if received.bundle else received.entries[0].content)
+    sent = from_server(writes.receiver.hospital, request.method, _path(request))
+    received = await writes.receive(request, sent)
+    return _answer_hook(received, None if received.bundle else received.entries[0].content)
 
 
 async def _write(request: Request, caller: Caller) -> Response:
@@ -72,7 +74,7 @@ async def _write(request: Request, caller: Caller) -> Response:
         ndjson=ndjson,
         site=site,
     )
-    return answer(await writes.receive(request, sent), site, request.headers.get("prefer", ""))
+    return _answer(await writes.receive(request, sent), site, request.headers.get("prefer", ""))
 
 
 async def _read_back(request: Request, caller: Caller) -> Response:
@@ -107,9 +109,8 @@ class _Writes:
 
     async def _body(self, request: Request, held: AsyncExitStack) -> bytes:
         headers, limit = request.headers, self.gateway.settings.max_message_bytes
-        if re.search("xml|turtle", headers.get("content-type", "")) or (
-            headers.get("content-encoding", "identity") != "identity"
-        ):
+        compressed = headers.get("content-encoding", "identity") != "identity"
+        if compressed or re.search("xml|turtle", headers.get("content-type", "")):
             raise FhirError(415, "not-supported", "Send uncompressed JSON, as application/fhir+json.")
         too_long = FhirError(413, "too-long", f"A message may have {limit:,} bytes.", {"Connection": "close"})
         if int(headers.get("content-length", 0)) > limit:
@@ -137,9 +138,67 @@ def _path(request: Request) -> str:
     return "" if path == "Bundle" else path
 
 
-def _chunked(request: Request) -> str:
-    """The length of a body that states none."""
-    return "unknown" if "transfer-encoding" in request.headers else "0"
+def _answer(received: Received, site: str, prefer: str) -> Response:
+    refused = [one for one in received.entries if one.problem]
+    if received.bundle and not (refused and received.bundle == "transaction"):
+        kind = "transaction" if received.bundle == "transaction" else "batch"
+        return _bundle(kind, [_entry(one, prefer) for one in received.entries])
+    if refused:
+        status = min(map(_status, refused))
+        held = issue(
+            "informational", "Nothing was filed. The message is held for an admin to see.", "information"
+        )
+        wait = {"Retry-After": "15"} if status == 503 else None
+        return FhirResponse(operation_outcome(*map(_issue, refused[:100]), held), status, wait)
+    (one,) = received.entries
+    headers = {"Location": site + one.address} if one.address else None
+    if "return=minimal" in prefer:
+        return Response(status_code=_status(one), headers=headers)
+    if one.content and "return=OperationOutcome" not in prefer:
+        return Response(one.content, _status(one), headers, FhirResponse.media_type)
+    return FhirResponse(operation_outcome(_issue(one)), _status(one), headers)
+
+
+def _answer_hook(received: Received, echo: bytes | None) -> Response:
+    """Always a success, since no retry can mend a held message, and always FHIR, since HAPI parses it."""
+    if echo:
+        return Response(echo, media_type=FhirResponse.media_type)
+    if received.bundle:
+        return _bundle("transaction", [{"response": {"status": "200 OK"}} for _ in received.entries])
+    return FhirResponse(operation_outcome(_issue(received.entries[0]) | {"severity": "information"}))
+
+
+def _bundle(kind: str, entries: list[Json]) -> Response:
+    bundle: Json = {"resourceType": "Bundle", "type": f"{kind}-response"}
+    return FhirResponse(bundle | {"entry": entries} if entries else bundle)
+
+
+def _status(one: EntryResult) -> int:
+    if one.problem:
+        return _STATUSES.get(one.problem.code, 422)
+    return 201 if one.created else 200
+
+
+def _issue(one: EntryResult) -> Json:
+    if one.problem:
+        where = one.problem.where
+        return issue(one.problem.code, str(one.problem), where=None if " " in where else where)
+    if one.since:
+        text = f"This has been {one.since} since it was first sent. PUT it to restore it."
+        return issue("duplicate", text, "warning")
+    return issue("informational", f"Skipped: {one.skipped}." if one.skipped else "Done.", "information")
+
+
+def _entry(one: EntryResult, prefer: str) -> Json:
+    status = HTTPStatus(_status(one))
+    response: Json = {"status": f"{status.value} {status.phrase}"}
+    if one.address:
+        response["location"] = one.address
+    if not one.content or "return=OperationOutcome" in prefer:
+        response["outcome"] = operation_outcome(_issue(one))
+    if one.content and "return=representation" in prefer:
+        return {"resource": Raw(one.content), "response": response}
+    return {"response": response}
 
 
 READ_BACK = Route("/fhir/{address:fhir_sent}", guarded(Scope.READ, _read_back))

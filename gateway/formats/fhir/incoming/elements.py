@@ -8,7 +8,7 @@ from fhir.resources.R4B.bodystructure import BodyStructure
 from fhir.resources.R4B.codeableconcept import CodeableConcept
 from msgspec import Struct
 
-from gateway.formats.fhir.incoming.parsing import Fault, Resource, cached_element, decode, validated
+from gateway.formats.fhir.incoming.parsing import Fault, Resource, decode, validated
 from gateway.formats.fhir.incoming.references import References
 from gateway.terminology import codes, synonyms
 from gateway.terminology.codes import Code
@@ -59,15 +59,12 @@ def eyes_at(site: CodeableConcept | None, origin: Resource, references: Referenc
     return eyes
 
 
-def eyes_of(structure: Resource) -> frozenset[Eye]:
-    return _structure(structure.core()) if structure.kind == "BodyStructure" else frozenset()
-
-
-@cached_element
-def _structure(text: bytes) -> frozenset[Eye]:
-    structure = validated(BodyStructure, text)
-    parts = structure.location, *(structure.locationQualifier or ())
-    return frozenset().union(*(eyes_named(concept(part)) for part in parts))
+def eyes_of(structure: Resource) -> set[Eye]:
+    if structure.kind != "BodyStructure":
+        return set()
+    model = validated(BodyStructure, structure.core())
+    parts = model.location, *(model.locationQualifier or ())
+    return {eye for part in parts for eye in eyes_named(concept(part))}
 
 
 def moment(

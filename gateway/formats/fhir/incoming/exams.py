@@ -55,14 +55,10 @@ class ExamReader:
                 if not withdrawn:
                     raise Fault(fault.code, f"{one.where}.{fault.where}".rstrip(".") + f": {fault}") from None
             reports += self._reports.get(one, [])
-        if (
-            reports
-            and not withdrawn
-            and (observations.member_references(resource) or self.result(resource).meaning.study)
-        ):
-            self._check_members(
-                resource, [report for report in reports if report.status is not Status.WITHDRAWN]
-            )
+        if not reports or withdrawn:
+            return reports
+        if observations.member_references(resource) or self.result(resource).meaning.study:
+            self._check_members(resource, [one for one in reports if one.status is not Status.WITHDRAWN])
         return reports
 
     def unread(self, resource: Resource) -> list[Unread]:
@@ -93,7 +89,8 @@ class ExamReader:
         if status is None:
             return None
         study = result.meaning.study
-        alone = bool(study and not is_group and own.eye and own.day and "subject" in resource.fields())
+        single = bool(study) and not is_group
+        alone = bool(single and own.eye and own.day and "subject" in resource.fields())
         ancestors = self.groups.ancestors(sent, outside=not alone)
         patient, person = self._subject(resource, ancestors)
         statuses = [self.result(group).status for group in ancestors]
@@ -104,9 +101,7 @@ class ExamReader:
 
         findings = self._in_context(resource, ancestors, status is Status.WITHDRAWN)
         measured = bool(own.values or own.points or own.printouts)
-        whole = bool(
-            study and not is_group and not ancestors and (makes_an_exam(own) or status is Status.WITHDRAWN)
-        )
+        whole = single and not ancestors and (makes_an_exam(own) or status is Status.WITHDRAWN)
         exam = None
         if status is Status.WITHDRAWN:
             findings = Findings(findings.eye, findings.day, findings.time)
@@ -151,16 +146,11 @@ class ExamReader:
         exams, clear = assemble(partials)
         if not clear:
             raise Fault("invalid", "the exam has two values for one measure or point")
-        final = self.result(study).status is not Status.PRELIMINARY
-        if (
-            not exams
-            and final
-            and self.result(study).meaning.study
-            and not self.groups.ancestors(study, outside=True)
-        ):
-            raise Fault(
-                "required", "the exam holds no MD, VFI, points or thickness under a code that Isopter knows"
-            )
+        result = self.result(study)
+        final = result.status is not Status.PRELIMINARY
+        if not exams and final and result.meaning.study and not self.groups.ancestors(study, outside=True):
+            cause = "the exam holds no MD, VFI, points or thickness under a code that Isopter knows"
+            raise Fault("required", cause)
 
     def _subject(self, resource: Resource, ancestors: list[Resource]) -> tuple[PatientId, Person | None]:
         named = list(filter(None, map(self._patients.subject, (resource, *ancestors))))
@@ -188,7 +178,9 @@ class ExamReader:
 
     def _eye_among(self, group: Resource) -> Eye | None:
         """The eye that a member of the group states as its value."""
-        members = [m for m in self.groups.members(group) if _meaning(m).known == codes.EYE]
+        members = [
+            m for m in self.groups.members(group) if measurements.code_of(m.fields()).known == codes.EYE
+        ]
         eyes = {self.result(member).findings.eye for member in members}
         return eyes.pop() if len(eyes) == 1 else None
 
@@ -221,7 +213,7 @@ class ExamReader:
         return None
 
     def _derived_key(self, resource: Resource) -> str:
-        meaning = _meaning(resource)
+        meaning = measurements.code_of(resource.fields())
         code = codes.STUDIES.get(meaning.study, Kind.FIELD) if meaning.study else meaning.known
         # With no identifier, the local time is all that ties an unread result to the one sent in its place.
         when = bytes(resource.fields().get("effectiveDateTime", b""))[: len('"2024-03-12T09:42')]
@@ -231,10 +223,6 @@ class ExamReader:
         return self._name(group) or (
             self._derived_key(group) if self._identifier(group) else group.digest.hex()
         )
-
-
-def _meaning(resource: Resource) -> measurements.CodeMeaning:
-    return measurements.meaning_of(resource.fields().get("code", b"null"))
 
 
 def _check_partial(findings: Findings) -> None:

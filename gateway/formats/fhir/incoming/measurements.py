@@ -1,6 +1,5 @@
 """An Observation's values, and those of its components, as findings."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -33,9 +32,8 @@ class CodeMeaning(NamedTuple):
 
     @property
     def study(self) -> Code | None:
-        return next(
-            (code for code in self.named.codes if code in codes.STUDIES or code in codes.PATTERNS), None
-        )
+        studies = (code for code in self.named.codes if code in codes.STUDIES or code in codes.PATTERNS)
+        return next(studies, None)
 
     @property
     def sounds_like_an_exam(self) -> bool:
@@ -64,6 +62,10 @@ def meaning_of(text: bytes) -> CodeMeaning:
     # Our own code says the most: it gives a bare number its unit.
     known = min((c for c in named.codes if c in KNOWN), key=lambda c: c.system != codes.OURS, default=None)
     return CodeMeaning(named, known, codes.LAYERS.get(known) if known else None)
+
+
+def code_of(fields: Fields) -> CodeMeaning:
+    return meaning_of(fields.get("code", b"null"))
 
 
 def components(fields: Fields) -> list[Fields]:
@@ -116,7 +118,6 @@ def add(findings: Findings, meaning: CodeMeaning, place: TestedPlace | None, val
         _measure(findings, meaning, meaning.known, value)
 
 
-@lru_cache(maxsize=256)
 def named_test(named: Concept, in_words: bool) -> tuple[Pattern | None, Strategy | None]:
     for code in named.codes:
         if code in _OTHER_PATTERNS:
@@ -222,9 +223,8 @@ def place_of(text: bytes) -> TestedPlace | None:
 
 @cached_element
 def _component_value(text: bytes) -> Value:
-    component = validated(
-        ObservationComponent, msgspec.json.encode(decode(text, Fields) | {"code": _ANY_CODE})
-    )
+    coded = msgspec.json.encode(decode(text, Fields) | {"code": _ANY_CODE})
+    component = validated(ObservationComponent, coded)
     if component.modifierExtension:
         raise Fault("not-supported", "a modifier extension may change the meaning", "modifierExtension")
     return value_of(component)

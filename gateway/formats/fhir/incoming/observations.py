@@ -56,12 +56,12 @@ def is_about_eyes(resource: Resource) -> bool:
     if resource.kind not in RESULTS or resource.is_echo:
         return False
     fields = resource.fields()
-    meaning = measurements.meaning_of(fields.get("code", b"null"))
+    meaning = measurements.code_of(fields)
     if meaning.study or meaning.sounds_like_an_exam:
         return True
     if meaning.known:
         return meaning.known not in codes.GENERIC or "bodySite" in fields
-    inner = [measurements.meaning_of(part.get("code", b"null")) for part in measurements.components(fields)]
+    inner = [measurements.code_of(part) for part in measurements.components(fields)]
     if any(one.known not in (None, *codes.GENERIC) or one.sounds_like_an_exam for one in inner):
         return True
     # "MD" could mean anything, until its site is an eye.
@@ -129,9 +129,8 @@ def _read_observation(
 
     value = measurements.value_of(model)
     try:
-        measurements.add(
-            findings, result.meaning, measurements.place_of(fields.get("extension", b"[]")), value
-        )
+        place = measurements.place_of(fields.get("extension", b"[]"))
+        measurements.add(findings, result.meaning, place, value)
     except Unreadable as error:
         raise Fault.of(error, "value") from None
     measurements.add_components(findings, measurements.components(fields))
@@ -142,15 +141,14 @@ def _read_observation(
 def _split_by_eye(resource: Resource, fields: Fields) -> list[Resource]:
     """LOINC's panels, such as that for the RNFL, hold both eyes, each under codes of its own."""
     parts = measurements.components(fields)
-    meanings = [measurements.meaning_of(part.get("code", b"null")) for part in parts]
+    meanings = [measurements.code_of(part) for part in parts]
     sides = list(map(measurements.sides, meanings))
     if not all({eye} in sides for eye in Eye):
         return []
     for index, (meaning, named) in enumerate(zip(meanings, sides, strict=True)):
         if meaning.known and not named:
-            raise Fault(
-                "invalid", "both eyes are here, and this does not say which it is of", f"component[{index}]"
-            )
+            cause = "both eyes are here, and this does not say which it is of"
+            raise Fault("invalid", cause, f"component[{index}]")
     shared = {name: raw for name, raw in fields.items() if name not in ("bodySite", "focus")}
     own = [[part for part, named in zip(parts, sides, strict=True) if named != {eye.fellow}] for eye in Eye]
     return [resource.with_elements(shared | {"component": half}) for half in own]

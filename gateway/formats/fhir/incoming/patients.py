@@ -44,8 +44,9 @@ class Patients:
         self.subjects: dict[Resource, tuple[PatientId, Person]] = {}
 
     def subject(self, resource: Resource) -> tuple[PatientId, Person | None] | None:
-        raw = resource.fields().get("subject")
-        return self._named(resource, _subject(raw), "subject") if raw else None
+        if not (raw := resource.fields().get("subject")):
+            return None
+        return self._named(resource, _pointer(validated(Reference, raw, "subject"), "subject"), "subject")
 
     def identify(self, resource: Resource) -> PatientId:
         return self._chosen(_details(resource.core()).numbers)
@@ -108,10 +109,8 @@ class Patients:
         candidates = next(filter(None, choices), None)
         if candidates is None:
             raise Fault("required", "the Patient has no medical record number", "identifier")
-        for narrowed in (
-            candidates,
-            *([n for n in candidates if n.use == use] for use in ("usual", "official")),
-        ):
+        by_use = ([n for n in candidates if n.use == use] for use in ("usual", "official"))
+        for narrowed in candidates, *by_use:
             if len(ids := set(map(self._id, narrowed))) == 1:
                 return ids.pop()
         cause = "the Patient has several numbers: name the system that counts in ISOPTER_AUTHORITIES"
@@ -139,11 +138,6 @@ def _pointer(reference: Reference | None, where: str) -> Pointer:
     if len(tokens) != 1 or not value.strip() or "," in value:
         raise Fault("invalid", "a conditional reference must be Patient?identifier=system|number", where)
     return Pointer(None, Number(system or None, value.strip()))
-
-
-@cached_element
-def _subject(text: bytes) -> Pointer:
-    return _pointer(validated(Reference, text, "subject"), "subject")
 
 
 @cached_element

@@ -90,13 +90,12 @@ class References:
 
     def _within(self, container: Resource) -> dict[str | None, Resource]:
         if container not in self._contained:
-            self._contained[container] = {}
+            by_id: dict[str | None, Resource] = {}
             for index, raw in enumerate(decode(container.fields().get("contained", b"[]"), list[Raw])):
                 inner = Resource(raw, container.base, f"{container.where}.contained[{index}]")
                 inner.container = container
-                if self._contained[container].setdefault(inner.id, inner) is not inner and inner.id:
-                    del self._contained[container]
-                    raise Fault(
-                        "invalid", f"two contained resources have the id {inner.id[:64]}", "contained"
-                    )
+                if by_id.setdefault(inner.id, inner) is not inner and inner.id:
+                    cause = f"two contained resources have the id {inner.id[:64]}"
+                    raise Fault("invalid", cause, "contained")
+            self._contained[container] = by_id
         return self._contained[container]

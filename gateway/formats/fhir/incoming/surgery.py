@@ -20,9 +20,8 @@ _UNDONE = "not-done", "entered-in-error"
 
 def operation(resource: Resource) -> Operation | None:
     named = measurements.meaning_of(resource.fields().get("code", b"{}")).named
-    found = {synonyms.operation_coded(code.code) for code in named.codes} | set(
-        map(synonyms.operation, named.texts)
-    )
+    found = {synonyms.operation_coded(code.code) for code in named.codes}
+    found.update(map(synonyms.operation, named.texts))
     return next((kind for kind in Operation if kind in found), None)
 
 

@@ -46,9 +46,5 @@ class Provider(ABC):
         if id is None:
             raise FhirError(404, "not-supported", f"{self.kind} keeps no history. Search by _lastUpdated.")
         found = self.read_many(site, [id])
-        if since:
-            times = [f.resource["meta"].get("lastUpdated") for f in found]
-            found = [
-                f for f, at in zip(found, times, strict=True) if not at or datetime.fromisoformat(at) >= since
-            ]
-        return Page(found)
+        updated = found[0].resource["meta"].get("lastUpdated") if found else None
+        return Page([] if since and updated and datetime.fromisoformat(updated) < since else found)

@@ -30,6 +30,10 @@ def _study(field: str, table: dict[codes.Code, Any], text: str) -> Parameter:
     return coded(field, {(codes.URIS[c.system], c.code): meaning for meaning, c in written.items()}, text)
 
 
+def _periods(text: str, site: Site) -> list[search_values.Period]:
+    return [search_values.period(text, site.zone)]
+
+
 class _Standing(NamedTuple):
     key: tuple[date, str, float, str]  # the visit that it is filed under, its time of day and its id
     chart: Chart
@@ -47,13 +51,7 @@ class Observations(Provider):
         "identifier": OWN_IDENTIFIER,
         **of_patient("patient", "subject"),
         "eye": EYE,
-        "date": Parameter(
-            "date",
-            "date",
-            lambda text, site: [search_values.period(text, site.zone)],
-            "The exam's date",
-            sorts=date,
-        ),
+        "date": Parameter("date", "date", _periods, "The exam's date", sorts=date),
         "code": _study("kind", codes.STUDIES, "The kind of exam"),
         "method": _study("strategy", codes.STRATEGIES, "The test strategy"),
         "category": coded("category", {(f"{HL7}/observation-category", "exam"): "exam"}, "Always exam"),
@@ -176,8 +174,7 @@ def _hull(conditions: Sequence[Sequence[Span]]) -> Span:
 
 def _found(site: Site, standing: _Standing) -> Found:
     entry, who = standing.entry, standing.chart.patient
-    resource = observation(
-        entry.observation_id, entry.exam, entry.status, resources.subject(who, site.authorities)
-    )
+    subject = resources.subject(who, site.authorities)
+    resource = observation(entry.observation_id, entry.exam, entry.status, subject)
     resource["meta"]["lastUpdated"] = instant(standing.updated)
     return Found(resource, who.id)
