@@ -167,14 +167,14 @@ class _Tally:
         newest = max((day for values in self._inputs.values() for day, _ in values), default=date.today())
         drifts = (_drift(name, values, newest) for name, values in sorted(self._inputs.items()))
         return Quality(
-            made,
-            seconds,
-            self._eyes,
-            self._unusual,
-            [bundle for bundle, _ in self._bundles.most_common()],
-            [_accuracy(self._misses[key]) for key in order],
-            [_calibration(self._outcomes[event]) for event in Event if event in self._outcomes],
-            [drift for drift in drifts if drift],
+            made=made,
+            seconds=seconds,
+            eyes=self._eyes,
+            unusual=self._unusual,
+            bundles=[bundle for bundle, _ in self._bundles.most_common()],
+            accuracy=[_accuracy(self._misses[key]) for key in order],
+            calibration=[_calibration(self._outcomes[event]) for event in Event if event in self._outcomes],
+            drift=[drift for drift in drifts if drift],
         )
 
 
@@ -182,15 +182,15 @@ def _accuracy(scored: list[tuple[str, ScoredForecast]]) -> Accuracy:
     misses = [miss for _, miss in scored]
     fitted = [miss for miss in misses if not math.isnan(miss.regression)]
     return Accuracy(
-        misses[0].target,
-        misses[0].horizon,
-        len({eye for eye, _ in scored}),
-        len(misses),
-        fmean(miss.error for miss in misses),
-        fmean(miss.baseline for miss in misses),
-        fmean(miss.covered for miss in misses),
-        fmean(miss.regression for miss in fitted) if fitted else None,
-        fmean(miss.error for miss in fitted) if fitted else None,
+        target=misses[0].target,
+        horizon=misses[0].horizon,
+        eyes=len({eye for eye, _ in scored}),
+        tests=len(misses),
+        error=fmean(miss.error for miss in misses),
+        baseline=fmean(miss.baseline for miss in misses),
+        coverage=fmean(miss.covered for miss in misses),
+        regression=fmean(miss.regression for miss in fitted) if fitted else None,
+        error_beside_regression=fmean(miss.error for miss in fitted) if fitted else None,
     )
 
 

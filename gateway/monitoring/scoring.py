@@ -107,7 +107,14 @@ class Scorer:
         line = fit_lines((self._days[:known] - self._days[index]) / DAYS_PER_YEAR, md[:known])
         guesses = np.array([estimate, md[known - 1], line.intercept])
         error, baseline, regression = np.abs(guesses - md[index]).tolist()
-        yield ScoredForecast(Target.MD, horizon, error, baseline, regression, float(low <= md[index] <= high))
+        yield ScoredForecast(
+            target=Target.MD,
+            horizon=horizon,
+            error=error,
+            baseline=baseline,
+            regression=regression,
+            covered=float(low <= md[index] <= high),
+        )
 
         measured, last = (_wide(self._chosen.fields[at]) for at in (index, known - 1))
         points = [_array(forecast.sensitivity) for forecast in found.forecast if forecast.sensitivity]

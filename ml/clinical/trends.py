@@ -79,7 +79,15 @@ def _trends(
         if len(rows) >= FEWEST_TESTS and end - start >= SHORTEST_YEARS:
             established = len(rows) >= ESTABLISHED_TESTS and end - start >= ESTABLISHED_YEARS
             first, last = intercept + rate * start, intercept + rate * end
-            line = Line(rate, rate - margin, rate + margin, p, first, last, established)
+            line = Line(
+                rate=rate,
+                low=rate - margin,
+                high=rate + margin,
+                p=p,
+                first=first,
+                last=last,
+                established=established,
+            )
         trends.append(
             Trend(measure, source, instrument, [exams[i] for i in rows], column[rows].tolist(), line)
         )

@@ -45,7 +45,9 @@ def observe(batch: Batch, device_md_offset: Tensor) -> Observed:
     age, shift = tensor(batch.eyes.age), tensor(batch.eyes.device_md) * device_md_offset
     psd, vfi = others.column(0), others.column(1)
     seen = trend.evidence(series, indices[:, :1], psd, age, tensor(batch.eyes.context), rnfl, shift)
-    return Observed(age, series, indices, psd, vfi, seen, shift)
+    return Observed(
+        age=age, tests=series, indices=indices, psd=psd, vfi=vfi, evidence=seen, level_shift=shift
+    )
 
 
 def eye_features(seen: Observed, posterior: Posterior, points: Points) -> Tensor:

@@ -144,4 +144,14 @@ def train(
     trained_on, validated_on = _cohort(wide + g1, Share.TRAIN), _cohort(wide + g1, Share.VALIDATION)
     validated = validated_on.central_pairs >= MIN_CENTRAL_PAIRS
     tuned_from = start.version if start else None
-    return pack(predictor, Provenance(seed, trained_on, validated_on, count, validated, tuned_from))
+    return pack(
+        predictor,
+        Provenance(
+            seed=seed,
+            trained_on=trained_on,
+            validated_on=validated_on,
+            simulated_eyes=count,
+            central_validated=validated,
+            tuned_from=tuned_from,
+        ),
+    )

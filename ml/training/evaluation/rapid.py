@@ -33,17 +33,19 @@ def _risks(eyes: list[Course], tests: int, bundle: ModelBundle) -> Risks:
     histories = [as_it_was(course, tests) for course in eyes]
     assessments = assess(histories, bundle)
     return Risks(
-        [course.patient for course in eyes],
-        np.array(
+        patients=[course.patient for course in eyes],
+        risk=np.array(
             [found.rapid_worsening and found.rapid_worsening.probability for found in assessments], float
         ),
-        np.array(
+        flagged=np.array(
             [any(flag.code is FlagCode.RAPID_WORSENING for flag in found.flags) for found in assessments]
         ),
-        np.array([slope(course.years, course.md) < RAPID_DB_PER_YEAR for course in eyes]),
-        np.nan_to_num([slope(course.years[:tests], course.md[:tests]) for course in eyes]),
-        np.array([slope(c.years[tests:], c.md[tests:]) if len(c.md) >= tests + 3 else np.nan for c in eyes]),
-        subgroups(histories, assessments),
+        rapid=np.array([slope(course.years, course.md) < RAPID_DB_PER_YEAR for course in eyes]),
+        seen_slope=np.nan_to_num([slope(course.years[:tests], course.md[:tests]) for course in eyes]),
+        later_slope=np.array(
+            [slope(c.years[tests:], c.md[tests:]) if len(c.md) >= tests + 3 else np.nan for c in eyes]
+        ),
+        groups=subgroups(histories, assessments),
     )
 
 
