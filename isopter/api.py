@@ -48,7 +48,7 @@ class EyeAssessment(Assessment, frozen=True, kw_only=True):
             "eye": self.eye.value,
             "last_test": self.last_test,
             "fields_used": self.fields_used,
-            "md": self.md and self.md.estimate,
+            "md": measured and measured.md,
             "md_rate": rate and rate.estimate,
             "md_rate_low": rate and rate.low,
             "md_rate_high": rate and rate.high,

@@ -62,7 +62,7 @@ class Selection(NamedTuple):
     others: list[Exam]  # exams whose OCT or clinical values count
     left_out: list[LeftOut]
     only_unreliable: bool  # no reliable field remained, so the unreliable ones are used
-    beside: list[Exam]  # the series that the trend does not follow: the 10-2s, or else the wide fields
+    former: list[Exam]  # the wide fields that the trend followed before it moved to another scale
 
     @property
     def years(self) -> float:
@@ -72,13 +72,16 @@ class Selection(NamedTuple):
     def has_recent_ten_two(self) -> bool:
         return bool(self.ten_twos) and (self.fields[-1].day - self.ten_twos[-1].day).days <= DAYS_PER_YEAR + 1
 
-    def side_series(self) -> "Selection":
-        """The fields in `beside`, as if the eye had no others."""
-        scale = _SCALE[self.beside[-1].pattern or Pattern.P24_2]
-        fields = [exam for exam in self.beside if _SCALE[exam.pattern or Pattern.P24_2] is scale]
+    def alone(self, fields: list[Exam]) -> "Selection":
+        """These fields of one scale, as if the eye had no others."""
+        scale, device_md = _scale(fields[-1]), _follows_device(fields)
         return self._replace(
-            fields=fields, scale=scale, device_md=_follows_device(fields), ten_twos=[], scans=[], beside=[]
+            fields=fields, scale=scale, device_md=device_md, ten_twos=[], scans=[], former=[]
         )
+
+
+def _scale(exam: Exam) -> Pattern:
+    return _SCALE[exam.pattern or Pattern.P24_2]
 
 
 def has_points(exam: Exam) -> bool:
@@ -134,8 +137,7 @@ def own_md(history: History, exam: Exam) -> float | None:
 
 def _worse_than_before(history: History, exam: Exam, fields: list[Exam]) -> bool:
     """False positives flatter a field, so one that is worse in spite of them is evidence of loss."""
-    scale = _SCALE[exam.pattern or Pattern.P24_2]
-    alike = [e for e in fields if e.day < exam.day and _SCALE[e.pattern or Pattern.P24_2] is scale]
+    alike = [e for e in fields if e.day < exam.day and _scale(e) is _scale(exam)]
     *before, md = (own_md(history, one) or 0.0 for one in [*[e for e in alike if is_reliable(e)][-3:], exam])
     return bool(before) and md <= min(median(before) - WORSE_DB, before[-1])
 
@@ -230,10 +232,9 @@ def select(history: History) -> Selection:
     ten_twos = [exam for exam in fields if exam.pattern is Pattern.P10_2]
     wide = [exam for exam in fields if exam.pattern is not Pattern.P10_2]
     scale = _scale_to_follow(fields) if fields else None
-    fields = _keep(
-        wide, lambda exam: _SCALE[exam.pattern or Pattern.P24_2] is scale, Reason.OTHER_PERIMETER, left_out
-    )
-    fields, beside = (ten_twos, wide) if scale is Pattern.P10_2 else (fields, ten_twos)
+    fields = _keep(wide, lambda exam: _scale(exam) is scale, Reason.OTHER_PERIMETER, left_out)
+    fields = ten_twos if scale is Pattern.P10_2 else fields
+    former = [exam for exam in wide if _scale(exam) is not scale]
     if left_out:
         left_out = sorted(dict.fromkeys(left_out), key=lambda test: test.day)
     return Selection(
@@ -246,5 +247,5 @@ def select(history: History) -> Selection:
         others=others,
         left_out=left_out,
         only_unreliable=only_unreliable,
-        beside=beside,
+        former=[exam for exam in former if _scale(exam) is _scale(former[-1])],
     )

@@ -17,12 +17,14 @@ def upgrade() -> None:
     op.add_column("eyes", sa.Column("focus", sa.Text()))
     op.add_column("eyes", sa.Column("modelled_md", sa.Double()))
     op.add_column("eyes", sa.Column("md_slope", sa.Double()))
+    op.add_column("eyes", sa.Column("last_seen", sa.Date()))
     # `md` was the modelled one. Until it is assessed again, an eye keeps its Task and its place in the order.
     op.execute(
         """
         UPDATE eyes SET
             modelled_md = md,
             md = NULL,
+            last_seen = last_test,
             urgency = urgency / 100 + CASE
                 WHEN flags LIKE '% possibly-neurological %' THEN 4 WHEN urgency >= 1 THEN 3 ELSE 1 END,
             focus = CASE

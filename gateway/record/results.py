@@ -92,7 +92,7 @@ def task_state(
 ) -> TaskState | None:
     if not unreviewed:
         return TaskState.REVIEWED if review else None
-    followed = not deceased and date.today() - assessment.last_test <= FOLLOWED_FOR
+    followed = not deceased and date.today() - assessment.last_seen <= FOLLOWED_FOR
     return TaskState.OPEN if followed else None
 
 

@@ -13,7 +13,7 @@ from ml.verdict.limits import Limits
 
 # About twice the test-to-test scatter of MD, and of a pressure: so large a change is a new picture.
 REOPENING_LOSS_DB = 2.0
-REOPENING_RISE_MMHG = 5.0
+REOPENING_RISE_MMHG, REOPENING_FALL_MMHG = 5.0, 3.0
 # Each costs an assessment, and a home tonometer can send a pressure every day for years.
 _READING_DAYS = 30
 
@@ -108,15 +108,31 @@ def _has_fallen(found: Assessment, review: Review) -> bool:
     )
 
 
-def _has_spiked(history: History, review: Review, limits: Limits) -> bool:
-    """Whether the newest pressure is unseen, and is either urgent or high and well above the one seen."""
-    readings = [e for e in history.exams if "iop" in e.values and e.id not in history.excluded]
-    if not readings or review.covers is None or readings[-1].day <= review.covers:
-        return False
-    now = max(exam.values["iop"] for exam in readings if exam.day == readings[-1].day)
-    seen = [exam.values["iop"] for exam in readings if exam.day <= review.covers]
-    risen = bool(seen) and now >= max(limits.iop_review_mmhg, seen[-1] + REOPENING_RISE_MMHG)
-    return risen or now >= limits.iop_urgent_mmhg
+def _moved(history: History, review: Review, measure: str) -> tuple[list[float], list[float]]:
+    """The readings of the last day that the review covered, and of the newest day if that is later."""
+    readings = [e for e in history.exams if measure in e.values and e.id not in history.excluded]
+    seen = [exam for exam in readings if exam.day <= (review.covers or date.max)]
+    then, now = (
+        [exam.values[measure] for exam in exams if exam.day == exams[-1].day]
+        for exams in (seen, readings[len(seen) :])
+    )
+    return then, now
+
+
+def _reading_is_worse(history: History, review: Review, limits: Limits) -> bool:
+    """Whether a pressure, an acuity or the fovea has moved on from the one that was seen."""
+    then, now = _moved(history, review, "iop")
+    if now and max(now) >= limits.iop_urgent_mmhg:
+        return True
+    if then and now:
+        risen = max(now) >= max(limits.iop_review_mmhg, max(then) + REOPENING_RISE_MMHG)
+        if risen or min(now) <= min(limits.iop_low_mmhg, min(then)) - REOPENING_FALL_MMHG:
+            return True
+    then, now = _moved(history, review, "acuity_logmar")
+    if then and now and min(now) - min(then) >= 1.5 * limits.acuity_fall_logmar:
+        return True
+    then, now = _moved(history, review, "fovea")
+    return bool(then and now) and max(then) - max(now) >= limits.fovea_fall_db
 
 
 def unreviewed(
@@ -128,7 +144,7 @@ def unreviewed(
     versions, which depend on how exams were batched.
     """
     now = findings(found)
-    if review is None or _has_fallen(found, review) or _has_spiked(history, review, limits):
+    if review is None or _has_fallen(found, review) or _reading_is_worse(history, review, limits):
         return list(now)
     seen = review.priorities or {code: FORMER_PRIORITIES.get(code, Priority.REVIEW) for code in review.flags}
     # A finding that went, or eased, and has come back is a new one.

@@ -161,6 +161,7 @@ def _searchable(result: Result) -> dict[str, Any]:
         "withdrawn": result.withdrawn,
         "deceased": result.deceased,
         "last_test": found.last_test,
+        "last_seen": found.last_seen,
         "next_test": found.next_test,
         "priority": None if result.withdrawn else found.priority and found.priority.value,
         "headline": found.headline,

@@ -134,6 +134,7 @@ eyes = Table(
     Column("withdrawn", Boolean, nullable=False),
     Column("deceased", Boolean, nullable=False),
     Column("last_test", Date, nullable=False, index=True),
+    Column("last_seen", Date),  # the newest exam, used or not
     Column("next_test", Date),
     Column("priority", Text, index=True),  # None until a result of an earlier release is replaced
     Column("headline", Text),

@@ -109,8 +109,7 @@ def searchable(*parts: str | None) -> str:
 
 def _views() -> dict[View, sa.ColumnElement[bool]]:
     today = date.today()
-    # Negated, so that SQLite scans the table: most eyes match, and the index on the date is slower.
-    followed = ~(eyes.c.deceased | (eyes.c.last_test < today - FOLLOWED_FOR))
+    followed = ~eyes.c.deceased & (eyes.c.last_seen >= today - FOLLOWED_FOR)
     return {
         View.REVIEW: eyes.c.task == TaskState.OPEN.value,
         View.OVERDUE: (eyes.c.next_test < today) & followed,

@@ -52,6 +52,7 @@ class Confirmation(NamedTuple):
     step: Floats  # the same against the three fields just before them, however small
     sudden: Floats  # of the newest field against those before it, or 0. Negative for a rise
     trend: Mask  # the earlier fields suggested loss, and the newest bears it out
+    suspect: Mask  # MD has fallen far, but too unevenly to confirm
     cluster: focal.Focal
     calm: Mask  # nothing in the fields says worse
 
@@ -114,15 +115,19 @@ def confirm(batch: Batch, earlier: Earlier, progression: Floats) -> Confirmation
     chance = _chance(earlier, below, -before.mean_years, noise)
     suspected = (earlier.progression >= _SUSPECTED_CHANCE) & (previous < before.mean) & (count > 3)
     scatter = np.maximum(before.scatter, _LEAST_SCATTER_DB)
-    steep = (before.slope <= -0.6) & (before.slope * before.spread / scatter <= -2.5)
-    steep &= (line.slope <= -0.8) & (line.slope * line.spread / scatter <= -4) & (below > 0)
+    steep = (before.slope <= -0.6) & (before.slope * before.spread / scatter <= -2)
+    steep &= (line.slope <= -0.8) & (line.slope * line.spread / scatter <= -3.3) & (below > 0)
     trend = steep | (suspected & (chance >= _CONFIRMING_CHANCE) & (below >= 0.5 * noise))
 
     drop = median(windows.back(tests.md, 1, 3)) - newest
-    allowed = np.maximum(SUDDEN_DB, 2.2 * np.minimum(noise, 2.0))
+    allowed = np.maximum(SUDDEN_DB, 2.2 * np.minimum(noise, 1.8))
     cluster = _clusters(batch, eyes)
     quiet = (cluster.once < focal.SUSPECT) & (cluster.twice < focal.CONFIRMED / 2) & (fall == 0) & ~trend
     level = (drop < 0.6 * allowed) & (baseline - better < 0.6 * limit) & (line.slope > -0.5)
+    level &= baseline - newest < 0.9 * limit
+    lost = line.slope * windows.first(tests.years)[:, 0]
+    suspect = (line.slope <= -1) & (lost >= 0.8 * limit) & (count > 4)
+    suspect |= (baseline - newest >= 1.2 * limit) & (baseline - previous >= 0.4 * limit)
     return Confirmation(
         tests=count,
         newest=newest,
@@ -132,6 +137,7 @@ def confirm(batch: Batch, earlier: Earlier, progression: Floats) -> Confirmation
         step=np.nan_to_num(just_before - better),
         sudden=np.where(np.abs(drop) >= allowed, drop, 0),
         trend=trend,
+        suspect=suspect,
         cluster=cluster,
         calm=quiet & level & (chance < _CALM_CHANCE) & (progression < 0.55),
     )

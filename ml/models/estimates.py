@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from ml.clinical.exams import SECTORS
+from ml.clinical.exams import SECTORS, Exam
 from ml.clinical.grids import BLIND_SPOT, Pattern
 from ml.clinical.regression import FEWEST_TESTS, fit_lines
 from ml.clinical.surface import Floats
@@ -53,7 +53,7 @@ class Estimates(NamedTuple):
     previous: float
     plain_slope: Interval | None
     confirmed: bool
-    trend: bool
+    suspect: bool
     fall: float
     step: float
     sudden: float
@@ -75,7 +75,9 @@ class Estimates(NamedTuple):
     rnfl_rate: float
     rnfl_error: float
     above_rnfl_floor: float
-    beside: "Estimates | None"  # of `Selection.side_series`, where that has two fields or more
+    # Of the series that the trend does not follow, where they have two fields or more.
+    ten_twos: "Estimates | None"
+    former: "Estimates | None"
 
 
 def estimate(
@@ -124,7 +126,10 @@ def estimate(
             _sensitivities(found.central_points), pointed | ~np.isnan(batch.eyes.central_years)
         ),
         "central_validated": [bundle.manifest.provenance.central_validated] * len(selections),
-        "beside": map(_beside(selections, bundle).get, range(len(selections))),
+        "ten_twos": _alone(
+            selections, [[] if s.scale is Pattern.P10_2 else s.ten_twos for s in selections], bundle
+        ),
+        "former": _alone(selections, [chosen.former for chosen in selections], bundle),
     }
     for model in Model:
         arrays[model.field] = arrays[model.field].clip(LEAST_CHANCE, model.spec.most_certain)
@@ -189,7 +194,11 @@ def _worsening_points(
     return sure
 
 
-def _beside(selections: list[Selection], bundle: ModelBundle) -> dict[int, Estimates]:
-    series = {eye: chosen.side_series() for eye, chosen in enumerate(selections) if len(chosen.beside) > 1}
-    sides = list(series.values())
-    return dict(zip(series, estimate(sides, encode(sides), bundle, ()), strict=True)) if sides else {}
+def _alone(
+    selections: list[Selection], series: list[list[Exam]], bundle: ModelBundle
+) -> list[Estimates | None]:
+    sides = [
+        chosen.alone(fields) for chosen, fields in zip(selections, series, strict=True) if len(fields) > 1
+    ]
+    found = iter(estimate(sides, encode(sides), bundle, ()) if sides else ())
+    return [next(found) if len(fields) > 1 else None for fields in series]

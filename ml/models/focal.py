@@ -13,7 +13,8 @@ from ml.models.windows import Windows, median
 _AT_DB, _SD_DB = (2.5, 7.5, 12.5, 17.5, 22.5, 27.5, 32.5), (6.9, 6.9, 6.1, 4.8, 2.8, 1.8, 1.6)
 # A cluster's score adds up its points' falls, in SDs beyond the first. These limits leave about one in a
 # hundred real stable eyes flagged.
-ONCE, CONFIRMED, SUSPECT = 12.0, 9.0, 8.0
+ONCE, CONFIRMED, SUSPECT = 12.0, 8.0, 8.0
+_BASELINE_SLACK_DB = 3.0
 _MOST_SDS = 7.0  # from one point, so that only a point beside fixation can make a cluster by itself
 
 
@@ -35,6 +36,9 @@ def _grid(central: bool) -> tuple[Floats, Floats, Floats, Floats]:
         return places, central_normal(age), np.full(len(out), 0.8), (distances(places, places) < 3) * 1.0
     # Loss beside fixation matters most. The edge is the noisiest, from lids and lens rims.
     weights = np.array(np.interp(out, (5, 10, 17, 21), (1.9, 1.2, 0.8, 0.4)))
+    weights[(places[:, 0] < -15) & (np.abs(places[:, 1]) <= 9)] = (
+        0.8  # a nasal step, as glaucoma often begins
+    )
     return places, wide_normal(age), weights, (distances(places, places) < 9) * 1.0
 
 
@@ -57,11 +61,19 @@ def read(eye: Indexes, td: Floats, eyes: int, *, central: bool) -> Focal:
         return sums.max(axis=1), own * near[sums.argmax(axis=1)]
 
     once, members = clusters(usual, np.fmin.reduce(before, axis=1) - newest - general(usual, newest))
+    # A point that was ever as low in the baseline's own fields is noisy, and shows no change.
+    lowest = np.fmin.reduce(windows.first(td), axis=1)
+    level = np.minimum(baseline, lowest + _BASELINE_SLACK_DB)
     # The newest field is taken whole, so that a worse one can never undo the confirmation.
     twice, confirming = clusters(
-        baseline, np.minimum(baseline - previous - general(baseline, previous), baseline - newest)
+        baseline, np.minimum(level - previous - general(baseline, previous), level - newest)
     )
+    # A scotoma that came, went and has come back is new too.
+    back, returned = clusters(
+        baseline, level - np.maximum(newest + general(baseline, newest), windows.one(td, 2))
+    )
+    once, members = np.maximum(once, back), np.where((back > once)[:, None], returned, members)
     again = (twice >= CONFIRMED)[:, None]
-    falls = np.nan_to_num(np.where(again, baseline, usual) - newest)
+    falls = np.nan_to_num(np.where(again, baseline, np.fmax(usual, baseline)) - newest)
     deepest = (np.where(again, confirming, members) + falls * 1e-3).argmax(axis=1)
     return Focal(once, twice, places[deepest], falls[np.arange(eyes), deepest])

@@ -30,6 +30,7 @@ LEAST_CHANCE, LIKELY = 0.001, 0.7
 _ACCELERATING = 0.35
 _SHORT_SERIES = 3
 _LOGISTIC_90 = 2.944  # a logistic curve leaves 5% beyond this
+_RECOVERY_DB = 3.0  # the most that a fall seen once is expected to win back, beyond the modelled MD
 _SLOWING = 0.04  # for each dB lost: fast loss slows, as points reach the floor and treatment is raised
 
 
@@ -120,6 +121,9 @@ def _moved(interval: Floats, estimate: Floats) -> Floats:
 def _level(found: Predictions, seen: Confirmation, held: Floats) -> Floats:
     """True MD at the last test. A sudden fall is as often real as not, so the interval covers both."""
     level, fell = found.md[:, 0], seen.sudden > 0
+    # A line through a wild early field can end far from both of the newest.
+    level = np.fmax(level, np.fmin(seen.newest, seen.previous) - 2)
+    level = np.fmin(level, np.fmax(seen.newest, seen.previous) + 2)
     level = np.where(fell, np.minimum(level, (level + seen.newest) / 2), level)
     two = np.nan_to_num((2 * seen.newest + seen.previous) / 3)
     md = _moved(found.md, level + held * (two - level).clip(max=0))
@@ -136,15 +140,17 @@ def _md_forecast(
     rate = (rate - 0.75 * held * (rate + 0.6).clip(max=0))[:, None]
     change = rate * years / (1 + _SLOWING * np.abs(rate) * years)
     in_a_year = found.md_forecast[:, -2, 0]
-    in_a_year = np.where(seen.confirmed, np.minimum(in_a_year, md[:, 0] + 0.5 * (1 - held)), in_a_year)
+    in_a_year = np.minimum(in_a_year, md[:, 0] + np.where(seen.confirmed, 0.5 * (1 - held), _RECOVERY_DB))
     start = in_a_year - change[:, -2]
     # Glaucoma does not heal: practice can lift a field, but only as far as normal.
-    ceiling = np.maximum(md[:, :1], 0)
+    ceiling = np.fmin(md[:, 0], seen.newest + 0.5).clip(0)[:, None]
     forecast = _moved(found.md_forecast, np.minimum(start[:, None] + change, ceiling))
-    either = np.column_stack([seen.fall > 0] * len(years))  # a fall may also go on, or partly recover
+    either = np.column_stack(
+        [(seen.fall > 0) | (seen.sudden > 0)] * len(years)
+    )  # a fall may go on, or recover
     forecast[either, 1] = np.minimum(forecast, found.md_forecast)[either, 1]
     forecast[either, 2] = np.maximum(forecast, found.md_forecast)[either, 2]
-    forecast[..., 2] = np.minimum(forecast[..., 2], ceiling + (Z_90 * 1.5 * found.noise[:, None]).clip(2))
+    forecast[..., 2] = np.minimum(forecast[..., 2], ceiling + (Z_90 * 1.5 * found.noise[:, None]).clip(2, 4))
     real = seen.newest[:, None] - 1.5 + change.clip(max=0)
     forecast[..., 1] = np.where(
         seen.sudden[:, None] > 0, np.minimum(forecast[..., 1], real), forecast[..., 1]
@@ -168,7 +174,7 @@ def _milestones(seen: Confirmation, md: Floats, measured_then: Floats, noise: Fl
     # A true value has none of a test's noise.
     true_sides = np.sqrt(np.maximum(sides**2 - (Z_90 * noise[:, None]) ** 2, sides**2 / 4)) * np.sign(sides)
     chance = np.maximum(_chance_below(limits, md), _chance_below(limits, measured_then[:, :1] + true_sides))
-    passed = np.fmin(seen.newest, md[:, 0]).round(2)[:, None] <= limits
+    passed = seen.newest.round(2)[:, None] <= limits
     return np.where(passed, 1.0, chance.clip(LEAST_CHANCE, 0.99))
 
 
@@ -184,7 +190,9 @@ def reconcile(
         accelerating[:, None], _chance_below(found.rate_edges, found.recent_rate), found.rate_below
     )
     rate = _reweighted(found.rate_edges, below, rapid, progression)
-    recent_rate = _moved(found.recent_rate, rate[:, 0] + (recent - overall) * (seen.sudden == 0))
+    # Less is known of the recent rate than of the overall one, so its interval is never the narrower.
+    sides = np.maximum(np.abs(found.recent_rate - recent[:, None]), np.abs(rate - rate[:, :1])) * [0, -1, 1]
+    recent_rate = (rate[:, 0] + (recent - overall) * (seen.sudden == 0))[:, None] + sides
 
     # A line through all the tests lags behind a fall that the newest two confirm. It is trusted from 4 dB.
     held = ((seen.step - 2.5) / 1.5).clip(0, 1) * (seen.fall > 0)

@@ -31,11 +31,14 @@ class Windows:
     def one(self, values: Floats, steps: int) -> Floats:
         return self.back(values, steps, steps)[:, 0]
 
-    def baseline(self, values: Floats) -> Floats:
-        """The median of the first three to five tests, never counting the newest two."""
+    def first(self, values: Floats) -> Floats:
+        """(eyes, tests, ...) the first three to five, never counting the newest two."""
         steps, tests = np.arange(_BASELINE_TESTS), self.tests[:, None]
         wanted = steps < np.minimum(tests - 2, np.maximum(tests // 2, 3))
-        return median(self._take(values, self._end - tests + steps, wanted))
+        return self._take(values, self._end - tests + steps, wanted)
+
+    def baseline(self, values: Floats) -> Floats:
+        return median(self.first(values))
 
     @staticmethod
     def _take(values: Floats, rows: Indexes, wanted: np.ndarray) -> Floats:

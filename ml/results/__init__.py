@@ -198,6 +198,11 @@ class Assessment(Struct, frozen=True, kw_only=True):
         return next((flag.priority for flag in self.flags_of(models) if flag.opens_task), None)
 
     @property
+    def last_seen(self) -> date:
+        """The newest exam, even one that was left out: a patient who gives poor tests still attends."""
+        return max([self.last_test, *(test.day for test in self.left_out)])
+
+    @property
     def headline(self) -> str:
         return self.summary.partition(":")[0]
 

@@ -85,11 +85,15 @@ class FlagCode(StrEnum):
         "Worse outside the trend", Priority.REPEAT, months=2, headline="Worse in a field outside the trend")
     SUDDEN_CHANGE = "sudden-change", FlagSpec(
         "Sudden change", Priority.REPEAT, months=2, headline="A sudden change that needs confirming")
+    UNEVEN_FALL = "uneven-fall", FlagSpec(
+        "Uneven fall", Priority.REPEAT, months=3, headline="A fall in MD that needs confirming")
     CENTRAL_LOSS = "central-loss", FlagSpec("Central loss", model=Model.CENTRAL_FIELD)
     RNFL_THINNING = "rnfl-thinning", FlagSpec(
         "RNFL thinning", Priority.REVIEW, months=4, headline="The RNFL is thinning")
     GANGLION_CELL_THINNING = "ganglion-cell-thinning", FlagSpec(
         "Ganglion cell thinning", Priority.REVIEW, months=4, headline="The ganglion cell layer is thinning")
+    RNFL_SWELLING = "rnfl-swelling", FlagSpec(
+        "RNFL swelling", Priority.REVIEW, months=2, headline="The RNFL has swollen")
     POSSIBLE_THINNING = "possible-thinning", FlagSpec(
         "Possible thinning", Priority.REPEAT, months=4, headline="One scan is thinner, and needs confirming")
     RAISED_PRESSURE = "raised-pressure", FlagSpec(

@@ -17,7 +17,6 @@ from ml.selection import (
 from ml.verdict import signs
 from ml.verdict.artefacts import lapses_of
 from ml.verdict.rules import Evidence, Raised, rule
-from ml.verdict.wording import percent
 
 FLOOR_MD_DB = -22.0
 NEAR_RNFL_FLOOR_UM = 2.0
@@ -230,7 +229,7 @@ def _unsettled(eye: Evidence) -> Raised | None:
     if found.calm or found.confirmed or _is_wide(found) or not _has_enough(eye.chosen):
         return None
     return Raised(
-        f"The fields neither confirm worsening nor rule it out: its chance is {percent(found.progression)}.",
+        "The fields hint at loss, but too slightly to confirm it. The next one will help to settle that.",
         Priority.WATCH,
         "Possibly worsening" if found.progression >= 0.5 else "",
     )

@@ -40,7 +40,7 @@ def place_text(cluster: Cluster) -> str:
 @rule(FlagCode.RAPID_WORSENING)
 def _rapid_worsening(eye: Evidence) -> Raised | None:
     found, fields = eye.found, len(eye.chosen.fields)
-    if found.rapid_worsening < RAPID_FLAG or not (fields or eye.chosen.scans):
+    if found.rapid_worsening < RAPID_FLAG or not fields:
         return None
     seen = f"The chance that MD is falling faster than 1 dB a year is {percent(found.rapid_worsening)}."
     if found.confirmed:
@@ -79,9 +79,25 @@ def _progression(eye: Evidence) -> Raised | None:
         )
         return Raised(text, Priority.REVIEW, "Likely worsening")
     if is_suspected(found, len(eye.chosen.fields)):
-        text = f"Progression is more likely than not ({chance}), but is not confirmed. Repeat the field."
+        scans = "With the scans, progression" if len(eye.chosen.scans) > 1 else "Progression"
+        text = (
+            f"{scans} is more likely than not ({chance}), but the fields do not confirm it. Repeat the field."
+        )
         return Raised(text, Priority.REPEAT, "Possibly worsening")
     return None
+
+
+@rule(FlagCode.UNEVEN_FALL)
+def _uneven_fall(eye: Evidence) -> str | None:
+    found = eye.found
+    if (
+        not found.suspect
+        or found.confirmed
+        or found.sudden > 0
+        or is_suspected(found, len(eye.chosen.fields))
+    ):
+        return None
+    return "MD has fallen well below the first fields, but too unevenly to confirm. Repeat the field."
 
 
 @rule(FlagCode.FOCAL_LOSS)

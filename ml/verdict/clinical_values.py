@@ -52,6 +52,7 @@ class _Fall(NamedTuple):
     visits: int  # that show it
     beyond_scatter: bool
     gradual: bool = False
+    last_step: tuple[float, float] = (0, 0)  # the reading before the newest, and the fall from it
 
     @property
     def size(self) -> float:
@@ -74,7 +75,7 @@ def _drift(days: list[date], values: list[float], limit: float, poor: float) -> 
     """A fall too slow to show between visits. Unlike an old step, it puts nearly every pair in order."""
     values = values[-_DRIFT_READINGS:]
     level = fmean(values[:2])
-    needed = 1.5 * limit * (POOR_MARGIN if level >= poor else 1)
+    needed = 1.25 * limit * (POOR_MARGIN if level >= poor else 1)
     if len(values) < _FEWEST_DRIFTING or min(values[-2:]) - level + _ROUNDING < needed:
         return None
     if fmean(before < after for before, after in combinations(values, 2)) < _DRIFTING_SHARE:
@@ -91,6 +92,8 @@ def _fall(worst_up: dict[date, float], limit: float, poor: float) -> _Fall | Non
         if len(run) > 2 and (days[-1] - days[onset]).days > RECENT_DAYS:
             break
         level = median(earlier[-_LEVEL_READINGS:])
+        if level - earlier[-1] >= 1.5 * limit:  # sight that was restored, as by cataract surgery
+            level, earlier = earlier[-1], earlier[-1:]
         needed = limit * (POOR_MARGIN if level >= poor else 1)
         least, mean = min(run) - level + _ROUNDING, fmean(run) - level + _ROUNDING
         if least >= needed:
@@ -106,7 +109,9 @@ def _acuity_fall(eye: Evidence) -> _Fall | None:
     if len(readings := _readings(eye, "acuity_logmar")) < 2:
         return None
     best = {day: min(values) for day, values in readings.items()}  # the others were not best corrected
-    return _fall(best, eye.limits.acuity_fall_logmar, POOR_ACUITY)
+    *_, before, newest = best.values()
+    fall = _fall(best, eye.limits.acuity_fall_logmar, POOR_ACUITY)
+    return fall and fall._replace(last_step=(before, newest - before + _ROUNDING))
 
 
 def _is_stale(eye: Evidence, day: date) -> bool:
@@ -116,7 +121,7 @@ def _is_stale(eye: Evidence, day: date) -> bool:
 def _graded(eye: Evidence, fall: _Fall, large: float, poor: float, subject: str, seen: str) -> Raised:
     causes = "Look for a cause in the refraction, lens, macula and optic nerve."
     if _is_stale(eye, fall.day):
-        text = f"{seen}, and has not been recorded since. Measure it again."
+        text = f"{seen}. Measure it again."
         return Raised(text, Priority.WATCH, f"{subject} fell, and was not measured again", months=6)
     if fall.gradual:
         return Raised(
@@ -138,12 +143,14 @@ def _graded(eye: Evidence, fall: _Fall, large: float, poor: float, subject: str,
 def _acuity(eye: Evidence) -> Raised | None:
     if not (fall := _acuity_fall(eye)):
         return None
-    seen = f"Acuity fell from {fall.level:.2f} to {fall.newest:.2f} logMAR by {fall.day}"
+    seen = f"Acuity fell from {fall.level:.2f} to {fall.newest:.2f} logMAR, last measured on {fall.day}"
     said = _graded(eye, fall, LARGE_ACUITY_FALL, POOR_ACUITY, "Acuity", seen)
     # By a third visit the fall is known, and no longer a matter of days.
     sudden = (
         fall.size >= URGENT_ACUITY_FALL and fall.level < POOR_ACUITY and fall.visits <= 2 and not fall.gradual
     )
+    before, step = fall.last_step
+    sudden |= step >= URGENT_ACUITY_FALL and before < POOR_ACUITY
     return said._replace(priority=Priority.URGENT) if sudden and said.priority is Priority.REVIEW else said
 
 
@@ -154,7 +161,9 @@ def _fovea(eye: Evidence) -> Raised | None:
     best = {day: -max(*values, 0) for day, values in readings.items()}
     if not (fall := _fall(best, eye.limits.fovea_fall_db, -POOR_FOVEA_DB)):
         return None
-    seen = f"Foveal sensitivity fell from {abs(fall.level):.0f} to {abs(fall.newest):.0f} dB by {fall.day}"
+    seen = (
+        f"The fovea fell from {abs(fall.level):.0f} to {abs(fall.newest):.0f} dB, last measured on {fall.day}"
+    )
     return _graded(eye, fall, LARGE_FOVEA_FALL_DB, -POOR_FOVEA_DB, "Foveal sensitivity", seen)
 
 

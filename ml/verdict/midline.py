@@ -25,7 +25,8 @@ NEW_NASAL_DB = (7.0, 13.0)
 # End-stage glaucoma leaves a temporal island, but a damaged one.
 SPARED_DB = -10.0
 FELLOW_WITHIN_DAYS = 550
-JUNCTIONAL_FALL_DB = 4.0
+JUNCTIONAL_FALL_DB, JUNCTIONAL_STEP_DB = 4.0, 6.0
+_BASELINE_FIELDS = 3
 # Loss is old once it has been followed for this long from the first field, or for this long after it came.
 OLD_YEARS, OLD_SINCE_ONSET_YEARS, DEEPER_DB = 1.0, 4.0, 5.0
 _URGENTLY = "Unless it is already explained, review urgently and consider neuroimaging."
@@ -42,17 +43,29 @@ class Loss(NamedTuple):
         return mean
 
 
-def _fellows_field(history: History, day: date) -> Floats | None:
-    """(52,) the other eye's newest wide field, if it is recent and fit to be read."""
-    for exam in reversed(history.fellow):
-        if (day - exam.day).days > FELLOW_WITHIN_DAYS:
-            break
-        wide = exam.pattern is not Pattern.P10_2 and has_points(exam)
-        if exam.pattern and wide and is_standard(exam) and is_reliable(exam):
-            age = np.array([history.age(exam.day)], float)
-            td = resample(exam.pattern, deviations(exam.pattern, [exam], age), central=False)
-            return fill_from_neighbours(td).ravel()
-    return None
+def _fellows_fields(history: History, day: date) -> Floats | None:
+    """(fields, 52) the other eye's first few wide fields and its newest, if that is recent."""
+    fields = [
+        (exam.pattern, exam)
+        for exam in history.fellow
+        if exam.pattern and exam.pattern is not Pattern.P10_2
+        if has_points(exam) and is_standard(exam) and is_reliable(exam)
+    ]
+    if not fields or (day - fields[-1][1].day).days > FELLOW_WITHIN_DAYS:
+        return None
+    td = [
+        resample(
+            pattern, deviations(pattern, [exam], np.array([history.age(exam.day)], float)), central=False
+        )
+        for pattern, exam in [*fields[:-1][:_BASELINE_FIELDS], fields[-1]]
+    ]
+    return fill_from_neighbours(np.concatenate(td))
+
+
+def _change(td: Floats) -> Floats:
+    """Of the last of these fields from the first few. It shows a step that older damage blurs."""
+    change: Floats = td[-1] - np.median(td[:-1][:_BASELINE_FIELDS] if len(td) > 1 else td, axis=0)
+    return change
 
 
 def _steps(td: Floats, level: Floats, least_spared: float) -> Floats:
@@ -61,8 +74,17 @@ def _steps(td: Floats, level: Floats, least_spared: float) -> Floats:
     return np.where(np.where(steps > 0, nasal, temporal) >= least_spared, steps, 0)
 
 
-def _in_both_eyes(history: History, steps: Floats, fellow: Floats) -> Loss | None:
-    for half, (step, theirs) in enumerate(zip(steps, _steps(fellow, fellow, 2 * SPARED_DB), strict=True)):
+def _either_steps(td: Floats) -> Floats:
+    """In the last field or in its change, for comparing with the other eye."""
+    own, new = (_steps(field, td[-2:].max(axis=0), 2 * SPARED_DB) for field in (td[-1], _change(td)))
+    return np.where(np.abs(new) - 1 > np.abs(own), new, own)
+
+
+def _in_both_eyes(history: History, td: Floats, fellow: Floats) -> Loss | None:
+    steps = _either_steps(td)
+    if steps.max() >= JUNCTIONAL_STEP_DB and np.median(_change(fellow)) <= -2 * JUNCTIONAL_FALL_DB:
+        return Loss("temporal loss, beside new loss in the other eye,", True, (steps == steps.max()) * 1.0)
+    for half, (step, theirs) in enumerate(zip(steps, _either_steps(fellow), strict=True)):
         # Nasal loss in both eyes is glaucoma's own pattern.
         if min(abs(step), abs(theirs)) >= BOTH_EYES_DB and max(step, theirs) > 0:
             side = "right" if (step > 0) == (history.eye is Eye.OD) else "left"
@@ -84,19 +106,15 @@ def _in_one_eye(steps: Floats, nasal_db: tuple[float, float]) -> Loss | None:
 def _loss(history: History, td: Floats, fellow: Floats | None) -> Loss | None:
     """In the last of these fields."""
     field, best = td[-1], td[-2:].max(axis=0) - (len(td) > 1)  # the better of two reads about 1 dB high
-    loss = None if fellow is None else _in_both_eyes(history, _steps(field, best, 2 * SPARED_DB), fellow)
+    loss = None if fellow is None else _in_both_eyes(history, td, fellow)
     loss = loss or _in_one_eye(_steps(field, best, SPARED_DB), NASAL_DB)
-    if loss or len(td) < 2:
-        return loss
-    # Glaucoma's own damage can blur the step, which the change from the first fields still shows.
-    baseline = np.median(td[: min(len(td) - 1, 3)], axis=0)
-    return _in_one_eye(_steps(field - baseline, best - baseline, SPARED_DB / 2), NEW_NASAL_DB)
+    change = _change(td)
+    return loss or _in_one_eye(_steps(change, best - field + change, SPARED_DB / 2), NEW_NASAL_DB)
 
 
 def _junctional(fellow: Floats | None) -> str | None:
     """Where the optic nerve meets the chiasm, one eye loses its centre and the other its temporal side."""
-    other = None if fellow is None else _in_one_eye(_steps(fellow, fellow, SPARED_DB), NASAL_DB)
-    if not (other and other.temporal):
+    if fellow is None or _either_steps(fellow).max() < JUNCTIONAL_STEP_DB:
         return None
     return (
         f"This eye has newly lost sight, and the other has temporal loss at the vertical midline. {_URGENTLY}"
@@ -108,7 +126,7 @@ def _years_unchanged(loss: Loss, seen: Signs) -> float | None:
     depth = loss.depth(seen.td)
     usual = min(np.median(depth[-3:]), depth[-1] + DEEPER_DB / 2)
     # The first field may be a poor one, and any one field a good one.
-    lighter = np.flatnonzero(depth > max(usual + DEEPER_DB, 0.6 * usual))
+    lighter = np.flatnonzero(depth > max(usual + DEEPER_DB, 0.75 * usual))
     if len(lighter) == 1 and 0 < lighter[0] < len(depth) - 2:
         lighter = lighter[:0]
     years = float(seen.years[-1] - seen.years[min(lighter[-1] + 1, len(depth) - 1) if len(lighter) else 0])
@@ -123,7 +141,7 @@ def _neurological(eye: Evidence) -> str | Raised | None:
     fell = max(eye.found.step, eye.found.sudden) >= JUNCTIONAL_FALL_DB
     if not (seen.midline_step >= BOTH_EYES_DB or (fell and history.fellow)):
         return None
-    fellow = _fellows_field(history, eye.chosen.fields[-1].day)
+    fellow = _fellows_fields(history, eye.chosen.fields[-1].day)
     if seen.midline_step < BOTH_EYES_DB:
         return _junctional(fellow)
     if history.baseline:  # a new baseline does not make an old loss new
@@ -138,7 +156,12 @@ def _neurological(eye: Evidence) -> str | Raised | None:
     if loss is None:
         return _junctional(fellow) if fell else None
     finding = f"There is {loss.name} that respects the vertical midline, which glaucoma does not."
-    if (years := _years_unchanged(loss, seen)) is None:
+    # A loss that has spread to the side's other quadrant is new.
+    years, spread = (
+        _years_unchanged(loss, seen),
+        _years_unchanged(loss._replace(halves=np.ones(2)), seen) is None,
+    )
+    if years is None or spread:
         return f"{finding} {_URGENTLY}"
     return Raised(
         f"{finding} It has not changed in {years:.1f} years. Check once that its cause is known.",

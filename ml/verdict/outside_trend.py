@@ -24,7 +24,7 @@ def _side_series(found: Estimates, fields: int, name: str) -> Raised | None:
             f"{fall_text(found)}{f' They show {scotoma}.' if scotoma else ''} Review them and the treatment.",
             Priority.REVIEW,
         )
-    if found.sudden > 0 or scotoma or is_suspected(found, fields):
+    if found.sudden > 0 or scotoma or found.suspect or is_suspected(found, fields):
         seen = scotoma or f"an MD of {found.newest:+.1f} dB, after {found.previous:+.1f}"
         return Raised(
             f"The newest {name} shows {seen}. Repeat it.", Priority.REPEAT, f"The newest {name} is worse"
@@ -38,19 +38,19 @@ def _side_series(found: Estimates, fields: int, name: str) -> Raised | None:
 
 @rule(FlagCode.TEN_TWO_WORSENING)
 def _ten_two_worsening(eye: Evidence) -> Raised | None:
-    if eye.found.beside is None or eye.chosen.scale is Pattern.P10_2:
-        return None
-    return _side_series(eye.found.beside, len(eye.chosen.beside), "measured 10-2")
+    return eye.found.ten_twos and _side_series(eye.found.ten_twos, len(eye.chosen.ten_twos), "measured 10-2")
 
 
 @rule(FlagCode.WORSE_LEFT_OUT)
 def _worse_left_out(eye: Evidence) -> Raised | None:
     """Leaving a field out of the trend must not hide it, nor a change of perimeter hide a fall."""
     chosen, found, history = eye.chosen, eye.found, eye.chosen.history
-    if found.beside and chosen.scale is Pattern.P10_2:
-        recent = (chosen.fields[-1].day - chosen.beside[-1].day).days <= RECENT_FIELD_DAYS
-        if recent and (raised := _side_series(found.beside, len(chosen.beside), "wide field")):
-            return raised
+    if found.former and (raised := _side_series(found.former, len(chosen.former), "earlier wide field")):
+        if (chosen.fields[-1].day - chosen.former[-1].day).days <= RECENT_FIELD_DAYS:
+            return raised._replace(headline=raised.headline or "The earlier wide fields were worsening")
+        if found.former.confirmed and chosen.scale is Pattern.P10_2:
+            text = f"The wide fields were worsening up to {chosen.former[-1].day}. Order another."
+            return Raised(text, Priority.WATCH, "The wide field has not been followed up", months=6)
     unlike = {(test.exam, test.day) for test in chosen.left_out if test.reason in OTHER_SCALES}
     if not (unlike and chosen.fields):
         return None

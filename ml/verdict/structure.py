@@ -25,6 +25,8 @@ from ml.verdict.rules import Evidence, Raised, rule
 # Older scans would keep a loss that has stopped alive, and dilute one that has begun.
 MEMORY_DAYS, FEWEST_REMEMBERED = 8 * DAYS_PER_YEAR, 5
 TAKES_OVER_DAYS = 2 * DAYS_PER_YEAR  # of scans on a newer device
+SLOW_LOSS_SHARE = 0.15  # a loss this large since the first scan is suspect, however slowly it came
+SWELLING_UM = 30  # in the mean RNFL: many times its retest range
 STALE_DAYS = 3 * DAYS_PER_YEAR  # before the eye's newest exam
 FIELD_WITHIN_DAYS = 2 * DAYS_PER_YEAR  # of the scan that it is compared with
 SECTOR_DAMAGED_DB = -4.0  # its mean total deviation
@@ -34,12 +36,15 @@ _Series = dict[str, dict[date, list[float]]]  # each measure's values on each da
 _GANGLION = ("gcipl_mean", "gcipl_min")
 
 
-def _by_device(scans: Iterable[Exam]) -> list[tuple[str | None, _Series]]:
+def _by_device(scans: Sequence[Exam]) -> list[tuple[str | None, _Series]]:
     """The device of the newest scan comes first."""
     devices: dict[str, tuple[str | None, _Series]] = {}
+    # A scan that names no device is from the eye's only one, if there is only one.
+    named = {scanner(scan) for scan in scans} - {""}
+    unnamed = named.pop() if len(named) == 1 else ""
     for scan in scans:
-        _, series = devices.pop(scanner(scan), (None, defaultdict(dict)))
-        devices[scanner(scan)] = scan.device, series
+        device, series = devices.pop(key := scanner(scan) or unnamed, (None, defaultdict(dict)))
+        devices[key] = scan.device or device, series
         for measure, um in thicknesses(scan.values).items():
             series[measure].setdefault(scan.day, []).append(um)
     return list(devices.values())[::-1]
@@ -120,6 +125,9 @@ def _regions(eye: Evidence, exams: Iterable[Exam]) -> list[Region]:
         }
         for measure, (verdict, rate) in changes(kept).items():
             day, um = max(series[measure]), kept[measure][1]
+            first = fmean(next(iter(series[measure].values())))
+            if verdict is Thinning.NONE and first - max(um[-2:]) >= SLOW_LOSS_SHARE * max(first, 100):
+                verdict = Thinning.SUSPECT
             normal = _normal_range(measure, device, eye.chosen.history.age(day))
             within = um[-1] >= normal.low if normal else None
             earlier = um[:-1] if verdict is Thinning.SEEN_ONCE else um[:-1][:1]
@@ -256,3 +264,16 @@ def _possible_thinning(eye: Evidence) -> str | Raised | None:
         )
         return Raised(text, Priority.WATCH, "A weak scan cannot rule out thinning", months=6)
     return None
+
+
+@rule(FlagCode.RNFL_SWELLING)
+def _rnfl_swelling(eye: Evidence) -> str | None:
+    if len(eye.chosen.scans) < 2:
+        return None
+    *earlier, (newest, um) = eye.chosen.scans
+    if um - (before := max(um for _, um in earlier[-3:])) < SWELLING_UM:
+        return None
+    return (
+        f"The mean RNFL rose from {before:.0f} to {um:.0f} um on {newest.day}. "
+        "Look at the disc for swelling, and check the scan's segmentation."
+    )

@@ -35,6 +35,11 @@ STORIES = {
     FlagCode.ARTEFACT: ([*stable(), field(4, 20.0 * (Y == 21))], {}),
     FlagCode.FOCAL_LOSS: ([*stable(), field(4, 20.0 * ((Y == 3) & (abs(X) == 3)))], {}),
     FlagCode.WORSE_LEFT_OUT: ([*stable(), field(4, 8, stimulus_size=5)], {}),
+    FlagCode.RNFL_SWELLING: ([reading(0, rnfl_mean=90), reading(1, rnfl_mean=160)], {}),
+    FlagCode.UNEVEN_FALL: (
+        [indices(n * 0.4, md) for n, md in enumerate((-7.5, -10.4, -10.3, -9.8, -10, -13.5))],
+        {},
+    ),
     FlagCode.MIXED_MD: ([*stable(), indices(4, -0.5)], {}),
     FlagCode.NO_RECENT_FIELD: ([*stable(), reading(7, iop=15)], {}),
     FlagCode.UNSETTLED: ([*stable(), field(4, 2.3)], {}),

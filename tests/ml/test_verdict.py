@@ -16,7 +16,7 @@ from ml.clinical.grids import Pattern
 from ml.results import FlagCode, Level, Priority
 from ml.simulate import cases, clinic, cohort, fields
 from ml.simulate.cohort import day
-from tests.ml.eyes import ARCUATE, X, Y, any_exam, codes, field, history, indices, stable
+from tests.ml.eyes import ARCUATE, X, Y, any_exam, codes, field, history, indices, reading, stable
 
 OUT = np.hypot(X, Y)
 SCOTOMA = 20.0 * ((Y == 3) & np.isin(X, (-3, -9)))
@@ -108,6 +108,44 @@ def test_new_loss_at_the_midline_is_urgent_and_old_loss_is_one_review(judge):
     assert judge([*stable(14, half / 2), field(7, half), field(7.5, half)]).priority is Priority.URGENT
 
 
+def test_old_loss_at_the_midline_that_spreads_to_the_other_quadrant_is_new(judge):
+    old, whole = 28.0 * (X > 0) * np.where(Y > 0, 1, 0.4), 28.0 * (X > 0)
+    assert judge([*stable(12, old), field(6, whole), field(6.5, whole)]).priority is Priority.URGENT
+
+
+def test_a_scotoma_that_came_went_and_came_back_is_not_stable(judge):
+    assert judge([*stable(), field(4, SCOTOMA), field(4.5), field(5, SCOTOMA)]).priority is Priority.REPEAT
+
+
+def test_a_change_of_perimeter_does_not_erase_confirmed_loss(judge):
+    wide = [field(year, 2 * year) for year in range(6)]
+    assert judge([*wide, field(5.1, 10, pattern=Pattern.G1)]).priority is Priority.REVIEW
+
+
+def test_a_patient_whose_tests_are_left_out_is_still_seen(judge):
+    found = judge([*stable(), field(7, false_positive_pct=30)])
+    assert (found.last_test, found.last_seen, found.priority) == (day(3.5), day(7), Priority.REPEAT)
+
+
+@pytest.mark.parametrize(
+    ("measure", "values", "priority"),
+    [
+        ("acuity_logmar", (0, 0, 0, 0.8, 0.8, 2.7), Priority.URGENT),
+        ("acuity_logmar", (0.6, 0.7, 0.8, 0, 0.5, 0.6), Priority.REVIEW),
+        ("fovea", (36, 33, 30, 27, 24, 21), Priority.REVIEW),
+    ],
+)
+def test_a_fall_counts_after_an_earlier_one_after_surgery_and_little_by_little(
+    judge, measure, values, priority
+):
+    assert judge([field(year, **{measure: value}) for year, value in enumerate(values)]).priority is priority
+
+
+def test_a_scan_that_names_no_device_is_from_the_eyes_only_one(judge):
+    scans = [reading(n, "Cirrus" if n < 3 else None, rnfl_mean=95 if n < 3 else 75) for n in range(6)]
+    assert judge([*stable(), *scans]).priority is Priority.REVIEW
+
+
 def test_central_loss_opposite_a_temporal_quadrant_is_junctional(judge):
     fellow = (field(4, 18.0 * ((X > 0) & (Y > 0)), eye=Eye.OS),)
     assert judge([*stable(), field(4, 5 + 20.0 * (OUT < 11))], fellow=fellow).priority is Priority.URGENT
@@ -170,7 +208,7 @@ def assert_one_story(found):
     assert max(ahead) <= max(found.md.estimate, 0)
     assert (ahead[-1] - ahead[0]) * rate.estimate >= 0
     for milestone in found.milestones:
-        assert milestone.passed == (min(found.measured.md, found.md.estimate) <= milestone.md)
+        assert milestone.passed == (found.measured.md <= milestone.md)
         assert milestone.passed == (milestone.probability == 1)
         assert milestone.probability >= 0.5 or ahead[-1] >= milestone.md
 

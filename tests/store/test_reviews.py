@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from gateway.record import reviews
 from gateway.record.facts import ExamReport, Review
-from gateway.record.results import Result, TaskState
+from gateway.record.results import Result, TaskState, task_state
 from gateway.store import record, results
 from ml.clinical.exams import Exam, Eye, History
-from ml.results import Assessment, Flag, FlagCode, Interval, Measured, Model, Priority
+from ml.results import Assessment, Flag, FlagCode, Interval, LeftOut, Measured, Model, Priority
 from ml.verdict.limits import Limits
 from tests.ops.records import assess
 from tests.support.facts import A, arrival, field, review
@@ -133,3 +133,24 @@ def test_a_flag_that_goes_and_comes_back_opens_the_task_until_the_next_review(db
     assert result().task is TaskState.OPEN
     record.decide(db, review(result(), minute=2))
     assert result().task is TaskState.REVIEWED
+
+
+@pytest.mark.parametrize(
+    ("measure", "then", "same", "worse"),
+    [("acuity_logmar", 0.8, 0.9, 2.7), ("fovea", 19.0, 17.0, 0.0), ("iop", 5.0, 4.0, 1.0)],
+)
+def test_a_reading_that_has_moved_on_since_the_review_opens_it_again(measure, then, same, worse):
+    found = said({FALL: REVIEW})
+    made = reviews.review_of(found, A, "clinic", agrees=True)
+    for now, expected in (same, []), (worse, [FALL]):
+        exams = (
+            Exam(Eye.OD, DAY, values={measure: then}),
+            Exam(Eye.OD, DAY + timedelta(30), values={measure: now}),
+        )
+        assert reviews.unreviewed(found, made, History(Eye.OD, exams), (), Limits()) == expected
+
+
+def test_an_eye_whose_newest_test_was_left_out_is_still_followed():
+    old, today = replace(said({FALL: REPEAT}), last_test=date(2015, 1, 5)), date.today()
+    attending = replace(old, left_out=[LeftOut("exam", today, "false positives")])
+    assert [task_state(found, None, [FALL], False) for found in (old, attending)] == [None, TaskState.OPEN]

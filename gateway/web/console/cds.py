@@ -109,7 +109,9 @@ def _card(now: patient.Standing, version: Version, base: str) -> dict[str, Any]:
     if found.priority:
         summary = f"{eye}, {found.priority}: {found.headline}"
         md = f". MD {wording.signed(found.measured.md)} dB" if found.measured else ""
-        if md and (rate := found.shown_rate):
+        if found.measured and (rate := found.shown_rate):
+            if slope := found.measured.md_slope:
+                md += f", slope {wording.signed(slope.estimate, 2)}"
             lately = "lately " if found.overall_md_rate else ""
             md += f", modelled rate {lately}{wording.signed(rate.estimate, 2)} dB a year"
         # A number is never cut short.

@@ -23,8 +23,8 @@ def _why_they_differ(found: Estimates, fields: int) -> str:
     if found.accelerating:
         return "The plain line runs through all the fields, and the model gives the rate of late."
     if slope and abs(slope.estimate - rate) >= 0.3:
-        if abs(rate) > abs(slope.estimate) and rate < 0:
-            return "The model also weighs the points, the damage and the other tests."
+        if rate < slope.estimate and rate < -0.1:
+            return "The model expects more loss, since it also weighs the points, the damage and any scans."
         cause = "a short series" if fields < 8 else "a scattered series"
         return f"The model expects less change, since the slope of {cause} is partly noise and seldom lasts."
     if abs(found.md.estimate - found.newest) >= 1:
@@ -42,8 +42,8 @@ def _measured(chosen: Selection, found: Estimates) -> Measured:
 def _ten_two(chosen: Selection, found: Estimates, stable: bool) -> TenTwoTrend | None:
     if len(chosen.ten_twos) < FIELDS_TO_FOLLOW_10_2:
         return None
-    if chosen.scale is not Pattern.P10_2 and found.beside:
-        chosen, found = chosen.side_series(), found.beside
+    if found.ten_twos:
+        chosen, found = chosen.alone(chosen.ten_twos), found.ten_twos
     return TenTwoTrend(
         tests=len(chosen.fields),
         measured=_measured(chosen, found),
