@@ -36,6 +36,7 @@ class Reason(StrEnum):
     BEFORE_BASELINE = "before the baseline that a clinician set"
     SWAP = "a SWAP test, which is on another scale"
     SCREENING = "a screening test, which measures no thresholds"
+    OTHER_STIMULUS = "the stimulus was not a steady white spot"
     STIMULUS_SIZE = "the stimulus was not size III"
     EMPTY = "it has no MD and too few points"
     FALSE_POSITIVES = f"false positives of {MAX_FALSE_POSITIVES_PCT}% or more"
@@ -47,7 +48,7 @@ class Reason(StrEnum):
 
 # These leave out an exam's OCT values. If it holds a field too, that may still be used.
 SCAN_REASONS = (Reason.WEAK_SIGNAL, Reason.ARTEFACT, Reason.OTHER_SCANNER)
-OTHER_SCALES = (Reason.SWAP, Reason.STIMULUS_SIZE, Reason.OTHER_PERIMETER)
+OTHER_SCALES = (Reason.SWAP, Reason.OTHER_STIMULUS, Reason.STIMULUS_SIZE, Reason.OTHER_PERIMETER)
 
 
 class Selection(NamedTuple):
@@ -105,6 +106,8 @@ def _field_fault(exam: Exam) -> Reason | None:
         return Reason.SWAP
     if exam.strategy is Strategy.SCREENING:
         return Reason.SCREENING
+    if exam.strategy is Strategy.OTHER_STIMULUS:
+        return Reason.OTHER_STIMULUS
     if exam.values.get("stimulus_size", 3) != 3:
         return Reason.STIMULUS_SIZE
     return None if "md" in exam.values or has_points(exam) else Reason.EMPTY

@@ -12,6 +12,7 @@ from datetime import date
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.record.corrections import ChartExam, about, current_exams, moves
 from gateway.record.deduplication import deduplicate
@@ -198,9 +199,26 @@ def _surgeries(procedures: list[Procedure]) -> list[Surgery]:
     return [once[key] for key in sorted(once)]
 
 
+def _after_erasures(patient: PatientId, said: list[tuple[Fact, Person]]) -> list[tuple[Fact, Person]]:
+    """Without the details that a later message deleted. A result cannot overrule the patient index."""
+    erasures = [(fact, person.erased) for fact, person in said if person.erased and fact.patient == patient]
+    kept = []
+    for fact, person in said:
+        gone = {
+            name: None
+            for later, names in erasures
+            if later.at > fact.at and (isinstance(later, Demographics) or not isinstance(fact, Demographics))
+            for name in names
+        }
+        kept.append((fact, replace(person, erased=(), **gone)))
+    return kept
+
+
 def _person(patient: PatientId, facts: list[Fact]) -> tuple[Person, bool]:
     """The patient's details, and whether birth dates contradict each other."""
     said = [(fact, fact.person) for fact in facts if fact.person]
+    if any(person.erased for _, person in said):
+        said = _after_erasures(patient, said)
     people = {person for _, person in said}
     if len(people) <= 1:
         return (people.pop() if people else Person()), False

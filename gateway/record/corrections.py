@@ -1,7 +1,8 @@
 """From every version of every report to the exams as they now stand.
 
-Reports with one `key` are versions of each other. An exact key (a FHIR id, a DICOM UID) names one exam. Any
-other is an order number, under which the eye, day, time and test tell exams apart.
+Reports with one `key` are versions of each other. An exact key (a FHIR id, a DICOM UID) names one exam,
+unless a device has plainly used it again. Any other is an order number, under which the eye, day, time and
+test tell exams apart.
 
 - Versions are applied in order of `_precedence`, not of arrival: preliminary, final, then corrected or
   withdrawn. For a FHIR resource the last write wins instead.
@@ -18,7 +19,7 @@ from datetime import date, datetime
 import msgspec
 from msgspec import Struct
 
-from gateway.record.exam_matching import agreement
+from gateway.record.exam_matching import agreement, is_retest
 from gateway.record.facts import UNDATED, ExamReport, Status
 from gateway.record.findings import Findings, Unreadable
 from gateway.record.identity import stable_id
@@ -154,6 +155,15 @@ class _Order:
                 self._withdraw(report)
             else:
                 self._apply(report)
+        if len(self.exams) > 1 and self.versions[0].exact_key:
+            self._tell_apart()
+
+    def _tell_apart(self) -> None:
+        """The exam that came first keeps the key's own id, which decisions may already use."""
+        for entry in sorted(self.exams, key=lambda entry: entry.reports[0].message or 0)[1:]:
+            exam, report = entry.exam, entry.reports[0]
+            entry.exam = msgspec.structs.replace(exam, id=stable_id(report.key, *_visit(exam), exam.pattern))
+            entry.observation_id = f"{report.patient.id}-{entry.exam.id}"
 
     def standing(self) -> list[ChartExam]:
         return [exam for exam in self.exams if exam.status is not Status.WITHDRAWN]
@@ -209,7 +219,7 @@ class _Order:
     def _repeated(self, report: ExamReport) -> list[ChartExam]:
         """The exam that an uncorrected report repeats, or makes final."""
         if report.exact_key:
-            return self.exams
+            return [e for e in self.exams if not (report.exam and _another_test(report.exam, e.exam))][:1]
         said = about(report)
         visit = [e for e in self.exams if _visit(e.exam) == _visit(said) and _same_test(said, e.exam)]
         at_once = [e for e in visit if _at_once(e, report)]
@@ -260,6 +270,13 @@ def _same_test(said: Exam | Findings, exam: Exam) -> bool:
     if exam.pattern:
         return said.pattern is exam.pattern
     return any(name in exam.values and MEASURES[name].role is not Role.SUPPORTING for name in said.values)
+
+
+def _another_test(new: Exam, old: Exam) -> bool:
+    """Whether a key that should name one exam was used again. A corrected date or eye keeps the numbers."""
+    if new.pattern is not old.pattern:
+        return bool(new.pattern and old.pattern)
+    return (new.day, new.eye) != (old.day, old.eye) and is_retest(new, old)
 
 
 def _md_moved(moved: Exam, exam: Exam) -> bool:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from gateway.record.facts import Demographics, ExamReport, Fact, Merge, Procedure, Unread
+from gateway.record.field_scales import UNSEEN_DEVIATION
 from gateway.record.findings import Findings, Layer, TestedPlace, as_tested
-from ml.clinical.exams import MEASURES, Exam, Points
+from ml.clinical.exams import MEASURES, NOT_SEEN, Exam, Points
 
 
 def describe(fact: Fact) -> Iterator[str]:
@@ -50,4 +51,5 @@ def _grid(places: tuple[TestedPlace, ...], points: Points, layer: Layer) -> Iter
 
 
 def _cell(value: float | None, layer: Layer) -> str:
-    return "." if value is None else "<0" if value == layer.not_seen else f"{value:.0f}"
+    unseen = NOT_SEEN if layer is Layer.SENSITIVITY else UNSEEN_DEVIATION
+    return "." if value is None else "<0" if value == unseen else f"{value:.0f}"

@@ -3,25 +3,34 @@
 Every reader fills a Findings, so every format meets the same rules about eyes, grids and values.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from datetime import date, datetime, timedelta
 from enum import StrEnum
 from functools import lru_cache
+from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from gateway.record import field_scales, point_order
 from ml.clinical import exams
-from ml.clinical.exams import MEASURES, NOT_SEEN, Exam, Eye, Kind, Measure, Points, Strategy
+from ml.clinical.exams import MEASURES, NOT_SEEN, OFF_SCALE, Exam, Eye, Kind, Measure, Points, Strategy
 from ml.clinical.grids import GRIDS, Pattern
 from ml.errors import IsopterError
 
 TestedPlace = tuple[float, float]
+# How a reader passes on a point marked "<0" or the like. A plain -1 would be a mild total deviation.
+UNSEEN = -math.inf
+# Devices also write a sensitivity that was not seen as -1 or -2. A code such as -99 means something else.
+_LOWEST_UNSEEN = -5.0
 EARLIEST_EXAM = date(1970, 1, 1)
 # Indices with no pattern named are taken as the 24-2, the clinic's standard test.
 DEFAULT_PATTERN = Pattern.P24_2
 PATTERN_BY_SIZE = {len(grid): pattern for pattern, grid in GRIDS.items()}
 # Octopus G places differ by up to two degrees between printouts; the Humphrey grids are exact.
 _TOLERANCE = {Pattern.G1: 2.0}
+_G_POINTS = 59  # as an Octopus tests it; Isopter's grid has two more, in the blind spot
 
 
 class Unreadable(IsopterError):
@@ -36,6 +45,30 @@ class Misdated(Unreadable):
     """The exam has no date, or an impossible one."""
 
 
+class Inconsistent(Unreadable):
+    """The field contradicts itself, or leaves its sign in doubt."""
+
+
+class NamedTest(NamedTuple):
+    """What a name such as "24-2 SITA-SWAP" says of a field."""
+
+    pattern: Pattern | None = None
+    strategy: Strategy | None = None
+    size: float | None = None  # of the stimulus, unless it is the usual III
+
+
+def leading_strategy(named: Iterable[Strategy | None]) -> Strategy | None:
+    """Of several that one test names. A blue Full Threshold test is SWAP, and must stay out of the trend."""
+    stated = list(filter(None, named))
+    return next((strategy for strategy in (*OFF_SCALE, *stated) if strategy in stated), None)
+
+
+def under_title(stated: Strategy | None, titled: Strategy | None) -> Strategy | None:
+    """A result outranks its title. But Full Threshold, unlike SITA, is also done with other stimuli."""
+    coloured = titled in (Strategy.SWAP, Strategy.OTHER_STIMULUS) and "SITA" not in (stated or "")
+    return titled if coloured else stated or titled
+
+
 class Layer(StrEnum):
     SENSITIVITY = "sensitivity"
     TOTAL_DEVIATION = "total_deviation"
@@ -43,11 +76,6 @@ class Layer(StrEnum):
     @property
     def measure(self) -> Measure:
         return exams.SENSITIVITY if self is Layer.SENSITIVITY else exams.TOTAL_DEVIATION
-
-    @property
-    def not_seen(self) -> float | None:
-        """The value of a point where nothing was seen. No deviation was measured there."""
-        return NOT_SEEN if self is Layer.SENSITIVITY else None
 
 
 def in_future(day: date) -> bool:
@@ -93,15 +121,29 @@ class Findings(Struct, omit_defaults=True):
     # Whole grids in the printout's reading order, which has a meaning once the eye is known.
     printouts: dict[Layer, Points] = {}
     erased: list[str] = []  # measures that a correction removes
+    listed: bool = False  # the points came in an order, and their places were taken from that
+    unsigned: bool = False  # the source has not said whether an Octopus's loss is positive or negative
 
     def state_eye(self, eye: Eye) -> None:
         if self.eye not in (None, eye):
             raise Unreadable("the exam names both the right and the left eye")
         self.eye = eye
 
+    def state_test(self, named: NamedTest) -> None:
+        """Take what the source gives as the test's pattern or strategy. Either may name the other too."""
+        if named.pattern and self.pattern not in (None, named.pattern):
+            raise Unreadable(f"the exam's pattern is both {self.pattern} and {named.pattern}")
+        strategies = {self.strategy, named.strategy} - {None}
+        if len(strategies) > 1 and strategies.isdisjoint(OFF_SCALE):
+            raise Unreadable(f"the exam's strategy is both {self.strategy} and {named.strategy}")
+        self.pattern = self.pattern or named.pattern
+        self.strategy = leading_strategy((self.strategy, named.strategy))
+        if named.size:
+            self.state("stimulus_size", named.size)
+
     def state(self, name: str, value: float) -> None:
         measure = MEASURES[name]
-        if measure.threshold:
+        if measure.threshold and value >= _LOWEST_UNSEEN:
             value = max(value, NOT_SEEN)
         if not measure.low <= value <= measure.high:
             raise Unreadable(f"{measure.label}: {value:g} is outside {measure.low:g} to {measure.high:g}")
@@ -138,7 +180,7 @@ class Findings(Struct, omit_defaults=True):
     def exam(self, base: Exam | None = None) -> Exam:
         """The whole exam, or `base` with these findings laid over it as a correction."""
         if base is not None:
-            return self._over(base).exam()
+            return self._rescaled(self.pattern or base.pattern)._over(base).exam()
         if self.eye is None:
             raise Unreadable("the exam does not say which eye was tested")
         if self.day is None:
@@ -146,21 +188,100 @@ class Findings(Struct, omit_defaults=True):
         if not is_possible_exam_day(self.day):
             raise Misdated(f"the exam's date, {self.day}, is in the future or before {EARLIEST_EXAM.year}")
         pattern = self._pattern(self.eye)
-        sensitivity = self._grid(Layer.SENSITIVITY, pattern, self.eye) if pattern else None
-        deviation = self._grid(Layer.TOTAL_DEVIATION, pattern, self.eye) if pattern else None
+        if "max_luminance" in self.values:
+            return self._rescaled(pattern).exam()
+        values, strategy, sensitivity, deviation = self.values, self.strategy, None, None
+        if pattern:
+            sensitivity = self._grid(Layer.SENSITIVITY, pattern, self.eye)
+            deviation = self._grid(Layer.TOTAL_DEVIATION, pattern, self.eye)
+            if self.listed or self.printouts:
+                self._check_order(pattern, sensitivity, deviation)
+            if self.device and field_scales.has_other_stimulus(self.device):
+                strategy = leading_strategy((strategy, Strategy.OTHER_STIMULUS))
+            on_scale = strategy not in OFF_SCALE and values.get("stimulus_size", 3) == 3
+            values, deviation = self._signed(pattern, sensitivity if on_scale else None, deviation)
         if not (sensitivity or deviation or self.values):
             raise Unreadable("the exam holds no measurement")
         return Exam(
             eye=self.eye,
             day=self.day,
             time=self.time,
-            values=self.values,
+            values=values,
             pattern=pattern,
             sensitivity=sensitivity,
             total_deviation=deviation,
-            strategy=self.strategy,
+            strategy=strategy,
             device=self.device,
         )
+
+    def _rescaled(self, pattern: Pattern | None) -> "Findings":
+        """With the sensitivities moved from the scale that the source states to Isopter's."""
+        values = dict(self.values)
+        if (luminance := values.pop("max_luminance", None)) is None:
+            return self
+        moved = replace(self, values=values, points=dict(self.points), printouts=dict(self.printouts))
+        if not pattern or self.strategy in OFF_SCALE or not (by := field_scales.shift(pattern, luminance)):
+            return moved
+
+        def shifted(points: Points) -> Points:
+            return tuple(None if value is None else field_scales.shifted(value, by) for value in points)
+
+        if "fovea" in values:
+            values["fovea"] = field_scales.shifted(values["fovea"], by)
+        if placed := self.points.get(Layer.SENSITIVITY):
+            moved.points[Layer.SENSITIVITY] = placed[0], shifted(placed[1])
+        if printout := self.printouts.get(Layer.SENSITIVITY):
+            moved.printouts[Layer.SENSITIVITY] = shifted(printout)
+        return moved
+
+    def _check_order(self, pattern: Pattern, sensitivity: Points | None, deviation: Points | None) -> None:
+        # Where the device says where it found the blind spot, a nasal hole is a scotoma.
+        if "blind_spot_x" in self.values and (self.values["blind_spot_x"] > 0) == (self.eye is Eye.OD):
+            return
+        points = sensitivity or deviation
+        if points and (cause := point_order.fault(pattern, points, points is sensitivity)):
+            raise Misplaced(cause)
+
+    def _signed(
+        self, pattern: Pattern, sensitivity: Points | None, deviation: Points | None
+    ) -> tuple[dict[str, float], Points | None]:
+        """The values and total deviations, negative for loss and checked against the sensitivities."""
+        values, md = self.values, self.values.get("md")
+        octopus = field_scales.is_octopus(pattern, self.device)
+        if octopus and deviation:
+            sign = field_scales.deviation_sign(pattern, sensitivity, deviation)
+            if sign == -1:
+                deviation = field_scales.turned(deviation)
+            elif sign is None and self.unsigned and sensitivity:
+                deviation = None
+        deviation = deviation and field_scales.whole_deviations(pattern, deviation)
+        if md is None and not octopus:
+            return values, deviation
+        rough = field_scales.rough_md(pattern, sensitivity)
+        exact = field_scales.mean(deviation) if octopus or rough is None else None
+        # An Octopus's other patterns may have been left on its own scale.
+        slack = 4.0 if octopus and pattern is not Pattern.G1 else 0.0
+        if octopus:
+            best = 0.0 if self.unsigned else field_scales.BEST_LIKELY_DB
+            if md is not None and (
+                shown := field_scales.signed_md(md, rough, exact if sensitivity else None, slack)
+            ):
+                md, values = shown, values | {"md": shown}
+            elif md is not None and md > best and rough is not None:
+                # Its MD is then computed from the sensitivities, which have no sign to doubt.
+                md, values = None, {name: value for name, value in values.items() if name != "md"}
+            elif rough is None and (highest := max(md or 0.0, exact or 0.0)) > best:
+                raise Inconsistent(
+                    f"an Octopus's MD of {highest:+.3g} dB may be a mean defect, which is positive for loss."
+                    " Send it negative for loss; or title its column mean_defect; or give its code a scale"
+                    " of -1 or 1 in the mapping"
+                )
+        from_points = exact if rough is None else rough
+        if md is not None and from_points is not None:
+            cause = field_scales.contradiction(md, from_points, slack)
+            if cause:
+                raise Inconsistent(cause)
+        return values, deviation
 
     def _pattern(self, eye: Eye) -> Pattern | None:
         if self.pattern:
@@ -179,6 +300,10 @@ class Findings(Struct, omit_defaults=True):
             if len(printout) != len(GRIDS[pattern]):
                 raise Unreadable(f"a {pattern} has {len(GRIDS[pattern])} points, not {len(printout)}")
             places, values = reading_order(pattern, eye) + places, printout + values
+        if pattern is Pattern.G1 and len(places) > _G_POINTS:
+            # A G test may go on into the periphery, which its MD leaves out too.
+            central = [index for index, place in enumerate(places) if math.hypot(*place) <= 30]
+            places, values = tuple(places[i] for i in central), tuple(values[i] for i in central)
         if all(value is None for value in values):
             return None
         grid: list[float | None] = [None] * len(GRIDS[pattern])
@@ -203,6 +328,8 @@ class Findings(Struct, omit_defaults=True):
             values={name: v for name, v in (base.values | self.values).items() if name not in self.erased},
             points=dict(self.points),
             printouts=self.printouts,
+            listed=self.listed,
+            unsigned=self.unsigned,
         )
         for layer in Layer:
             old: Points | None = getattr(base, layer)
@@ -224,14 +351,13 @@ class Findings(Struct, omit_defaults=True):
 
 def _checked(layer: Layer, values: Sequence[float | None]) -> Points:
     measure = layer.measure
-    # Devices write "not seen" as -1, -2 or "<0". A code such as -99 means something else.
-    floor, high = -5.0 if measure.threshold else float(measure.low), float(measure.high)
+    floor, high = _LOWEST_UNSEEN if measure.threshold else float(measure.low), float(measure.high)
     for value in values:
-        if value is not None and not floor <= value <= high:
+        if value is not None and not floor <= value <= high and value != UNSEEN:
             raise Unreadable(f"{measure.label}: {value:g} dB is outside {measure.low:g} to {high:g}")
     if measure.threshold:
         return tuple([NOT_SEEN if value is not None and value < 0.0 else value for value in values])
-    return tuple(values)
+    return tuple([field_scales.UNSEEN_DEVIATION if value == UNSEEN else value for value in values])
 
 
 def _index(place: TestedPlace, pattern: Pattern, eye: Eye) -> int | None:

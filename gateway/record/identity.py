@@ -41,6 +41,7 @@ class Person(Struct, frozen=True, omit_defaults=True):
     birth_date_estimated: bool = False  # worked out from an age, so never shown and never a contradiction
     sex: Sex | None = None
     deceased: bool | None = None
+    erased: tuple[str, ...] = ()  # "birth_date" or "sex", where the message deletes what was sent before
 
 
 def birth_from_age(day: date, years: float) -> date:

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from datetime import timedelta
 
 from gateway.record.facts import UNDATED, ExamReport, Status
-from gateway.record.findings import Findings, Unreadable
+from gateway.record.findings import Findings, NamedTest, Unreadable
 from ml.clinical.exams import MAIN_MEASURES, MEASURES, Exam, Kind, Role
 
 # Some senders stamp each number as they export it. A second test is told apart by its differing values.
@@ -90,11 +90,9 @@ def _sum(partials: list[ExamReport]) -> Findings:
     first = _said(partials[0])
     whole = Findings(first.eye, first.day)
     for said in map(_said, partials):
-        for name in "pattern", "strategy":
-            known, stated = getattr(whole, name), getattr(said, name)
-            if known and stated and known != stated:
-                raise Unreadable(f"the parts of the exam differ in their {name}")
-            setattr(whole, name, known or stated)
+        if whole.strategy and said.strategy not in (None, whole.strategy):
+            raise Unreadable("the parts of the exam differ in their strategy")
+        whole.state_test(NamedTest(said.pattern, said.strategy))
         whole.time, whole.device = whole.time or said.time, whole.device or said.device
         for name, value in said.values.items():
             whole.combine(name, value)

@@ -1,9 +1,10 @@
 """The standard codes for eye exams, shared by HL7, FHIR and DICOM. Systems go by their HL7 v2 names."""
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from fhir_profiles import CANONICAL
-from gateway.record.findings import Layer
+from gateway.record.findings import Layer, NamedTest, leading_strategy
 from ml.clinical.exams import LOGMAR, MEASURES, Eye, Kind, Strategy
 from ml.clinical.grids import Pattern
 
@@ -69,7 +70,14 @@ STRATEGIES = {
     Code(DCM, "111825"): Strategy.TOP,
     Code(DCM, "111816"): Strategy.SWAP,
     **dict.fromkeys(_codes(SCT, "360156006") + _codes(DCM, "111822 111823 111824"), Strategy.SCREENING),
-    **dict.fromkeys(_codes(DCM, "111828 111829"), Strategy.SCREENING),  # the Octopus's level tests
+    # The Octopus's level tests, those that measure only the points that fail one, and CLASS.
+    **dict.fromkeys(_codes(DCM, "111828 111829 111833 111834 111837"), Strategy.SCREENING),
+    Code(DCM, "111820"): Strategy.FULL_THRESHOLD,  # from prior data
+    Code(OURS, "OTHER-THRESHOLD"): Strategy.OTHER_THRESHOLD,
+    # Optima, Normal, GATE, GATEi, Fast Threshold and CLIP.
+    **dict.fromkeys(_codes(DCM, "111821 111827 111831 111832 111835 111836"), Strategy.OTHER_THRESHOLD),
+    Code(OURS, "OTHER-STIMULUS"): Strategy.OTHER_STIMULUS,
+    Code(DCM, "111830"): Strategy.OTHER_STIMULUS,  # the Octopus's test for low vision
 }
 
 _STANDARD = {
@@ -98,7 +106,7 @@ _STANDARD = {
     "gcipl_mean": _codes(DCM, "131288"),
     "gcipl_min": _codes(DCM, "131289"),
     "iop": _codes(SCT, "41633001") + _codes(LN, "56844-4"),
-    "acuity_logmar": _codes(SCT, "419775003 363983007 251739003 397536007"),
+    "acuity_logmar": _codes(SCT, "419775003 363983007 251739003 397536007 260246004"),
 }
 # LOINC names the eye in the code: (right, left). The numbers follow no rule.
 _SIDED = {
@@ -139,6 +147,17 @@ MEASURE_CODES: dict[Code, tuple[str, Eye | None]] = {
     **{Code(OURS, name.upper()): (name, None) for name in MEASURES},
 }
 GENERIC = [code for name, codes in _STANDARD.items() if MEASURES[name].generic for code in codes]
+
+
+def named_test(coded: Sequence[Code], worded: Iterable[NamedTest]) -> NamedTest:
+    """What a value's codes and words say together. Its codes lead, unless the words put it off the scale."""
+    said = [*(NamedTest(PATTERNS.get(code), STRATEGIES.get(code)) for code in coded), *worded]
+    patterns = [named.pattern for named in said if named.pattern]
+    return NamedTest(
+        patterns[0] if patterns else None,
+        leading_strategy(named.strategy for named in said),
+        next((named.size for named in said if named.size), None),
+    )
 
 
 def code_for(table: dict[Code, T], meaning: T) -> Code:

@@ -1,9 +1,11 @@
 """The everyday words for eyes, sex, test patterns, strategies and eye surgery. None means not stated."""
 
 import re
+from functools import lru_cache
 from typing import TypeVar
 
-from gateway.record.findings import Unreadable
+from gateway.record.findings import NamedTest, Unreadable
+from gateway.terminology import codes
 from ml.clinical.exams import Eye, Operation, Sex, Strategy
 from ml.clinical.grids import Pattern
 
@@ -12,6 +14,12 @@ T = TypeVar("T")
 
 def _phrases(table: dict[T, str]) -> dict[T, re.Pattern[str]]:
     return {meaning: re.compile(rf"\b(?:{phrases})\b") for meaning, phrases in table.items()}
+
+
+def _coloured(colour: str) -> str:
+    """A stimulus of that colour, and not a clinic or a room."""
+    before, after = r"stim\w*|target|2c?|i+|i?v|threshold", r"stim\w*|target|on|size|[123]\d"
+    return f"^{colour}$|(?:{before}) {colour}|{colour} (?:{after})"
 
 
 _EYES = _phrases({Eye.OD: "od|o d|right|rt|dexter", Eye.OS: "os|o s|left|lt|sinister"})
@@ -35,22 +43,35 @@ _PATTERNS = _phrases(
 )
 _STRATEGIES = _phrases(
     {
-        Strategy.SWAP: "swap|blue (?:on )?yellow",
-        Strategy.SCREENING: "screening|supra ?threshold|(?:two|three) zone|quantify defects",
+        Strategy.SWAP: "(?:sita)?swap|ssw|blue (?:on )?yellow|short wave(?:length)?|b y|" + _coloured("blue"),
+        Strategy.SCREENING: "screening|supra ?threshold|(?:two|three|[23]) zone|quantify defects|[12] ?lt"
+        "|esterman|class strategy|^class$",
+        Strategy.OTHER_STIMULUS: "other stimulus|fd[tp]|frequency doubl(?:ing|ed)|matrix|pulsar|flicker|fdf"
+        "|cff|kinetic|scotopic|mesopic|microperimetry|low vision (?:test|strategy)|^low vision$|lvs|"
+        + _coloured("(?:red|green)"),
         Strategy.SITA_FASTER: "sita ?faster|^faster$|^sfr$|opvts101",
         Strategy.SITA_FAST: "sita ?fast|^fast$|^sf$",
         Strategy.SITA_STANDARD: "sita ?(?:standard|std)|^standard$|^ss$",
-        Strategy.FULL_THRESHOLD: "full ?threshold|^ft$",
+        Strategy.FULL_THRESHOLD: "full ?threshold|full from prior|^ft$",
         Strategy.FASTPAC: "fast ?pac",
         Strategy.DYNAMIC: "dynamic",
         Strategy.TOP: "top|tendency oriented",
+        Strategy.OTHER_THRESHOLD: "other threshold|^normal$|normal (?:test )?strategy|gate ?i?|optima|zest"
+        "|zippy|zata|clip|fast threshold",
     }
 )
+_SIZE = re.compile(r"\b(?:size|stim|stimulus|goldmann) ?(i{1,3}|iv|vi?|[1-6])\b|\b2c? (v)\b")
+SIZES = {name: float(size) for size, name in enumerate(("i", "ii", "iii", "iv", "v", "vi"), 1)}
+# These leave the strategy open, but rule out any that is off the scale.
+_ANY_THRESHOLD = re.compile(r"(?:sita|thr|threshold|white|on|test|sap|unknown|none|not stated|n a| )*")
+# Alone, SLT is also speech and language therapy.
+_SIDE = "(?:right|left|both|bilateral|eyes?|o[dsu]|[rl]t|laser)"
 _OPERATIONS = _phrases(
     {
         Operation.GLAUCOMA: r"\w*trabecul(?:ectomy|otomy|oplasty)|trab|trabectome|goniotomy|canaloplasty"
         r"|viscocanalostomy|deep sclerectomy|(?:tube|aqueous) shunt|ahmed|baerveldt|molteno|xen|preserflo"
-        r"|istent|hydrus|migs|slt(?= (?:right|left|both|o[dsu]))"
+        r"|istent|hydrus|migs"
+        rf"|slt (?:(?:to|of|on|in|the|[0-9]+|degrees) )*{_SIDE}|{_SIDE} slt"
         r"|cyclo ?(?:photocoagulation|diode|destruction|ablation)"
         r"|glaucoma (?:surgery|operation|drainage|implant|filtering|filtration)",
         Operation.CATARACT: r"phaco\w*|cataract (?:surgery|extraction|removal|operation)|lensectomy"
@@ -98,15 +119,44 @@ def strategy(text: str) -> Strategy | None:
     return _first(_STRATEGIES, text)
 
 
+@lru_cache(maxsize=1024)
+def named_test(text: str) -> NamedTest:
+    """All that a name such as "24-2 SITA-SWAP" or "10-2 size V" says. Remarks in it are passed over."""
+    match = _SIZE.search(plain(text))
+    size = match and (SIZES.get(word := match[1] or match[2]) or float(word))
+    return NamedTest(pattern(text), strategy(text), None if size == 3 else size)
+
+
+def one_test(text: str) -> NamedTest:
+    """As `named_test`, of a value that states what was done. An order's title may list several tests."""
+    said = plain(text)
+    grids = (Pattern.P24_2, Pattern.P10_2, Pattern.P30_2)
+    if sum(bool(_PATTERNS[grid].search(said)) for grid in grids) > 1:
+        raise Unreadable(f"{text[:40]!r} names more than one pattern")
+    return named_test(text)
+
+
+def stated_strategy(text: str) -> NamedTest:
+    """Of a value that is given as the strategy. One that is not known may not belong in a trend."""
+    named = one_test(text)
+    if not (named.strategy or named.size or _ANY_THRESHOLD.fullmatch(plain(text))):
+        raise Unreadable(f"{text[:40]!r} is not a known test strategy; try {', '.join(Strategy)}")
+    return named
+
+
 def operation(text: str) -> Operation | None:
     return _first(_OPERATIONS, text)
 
 
-def operation_coded(code: str) -> Operation | None:
-    """By CPT or SNOMED CT code. Their numbers differ in length, so the system need not be named."""
-    return _OPERATION_CODES.get(code)
+def operation_coded(code: codes.Code) -> Operation | None:
+    """By CPT or SNOMED CT code. Their numbers differ in length, so a code may name no system."""
+    system = code.system.upper()
+    fitting = _CPT_NAMES if len(code.code) == 5 else _SNOMED_NAMES
+    return _OPERATION_CODES.get(code.code) if not system or fitting.fullmatch(system) else None
 
 
+_CPT_NAMES = re.compile(r"C[45]|CPT.*|HCPCS|HPC|.*AMA-ASSN\.ORG/GO/CPT|URN:OID:2\.16\.840\.1\.113883\.6\.12")
+_SNOMED_NAMES = re.compile(r"SCT|SNM.?|.*SNOMED.*|URN:OID:2\.16\.840\.1\.113883\.6\.96")
 _OPERATION_CODES = {
     **dict.fromkeys(
         ("65820", "65855", "66170", "66172", "66174", "66175", "66179", "66180"), Operation.GLAUCOMA

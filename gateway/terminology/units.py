@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 
-from gateway.record.findings import Unreadable
+from gateway.record.findings import UNSEEN, Unreadable
+from gateway.terminology import synonyms
 from gateway.terminology.codes import DCM, EYECARE, MEASURE_CODES, OURS, Code
-from ml.clinical.exams import LOGMAR, MEASURES, NOT_SEEN
+from ml.clinical.exams import LOGMAR, MEASURES, NOT_SEEN, OFF_SCALE
 
 _DIGITS = r"(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)"
 _NUMBER = re.compile(rf"[+-]?{_DIGITS}")
@@ -19,9 +20,21 @@ _SNELLEN = re.compile(rf"({_DIGITS})\s*/\s*({_DIGITS})(?:\s*[+-][0-9]?)*")
 _CLOCK = re.compile(r"(?:([0-9]{1,2}):)?([0-9]{1,3}):([0-5][0-9])")
 _UNSEEN = re.compile(r"<\s*0(?:[.,]0*)?(?:\s*db)?|not seen")
 _ABSENT = frozenset({"", "-", "--", "n/a", "na", "nan", "null", "off", "not done", "not measured"})
-_ROMAN = {"i": 1.0, "ii": 2.0, "iii": 3.0, "iv": 4.0, "v": 5.0, "vi": 6.0}
 # Counting fingers and hand motion after Schulze-Bonsel et al. (IOVS 2006); the rest after Michael Bach.
-_LOW_VISION = {"cf": 1.9, "hm": 2.3, "lp": 2.7, "pl": 2.7, "nlp": 3.0, "npl": 3.0}
+# The first match wins, and a distance after the words is left aside.
+_LOW_VISION = {
+    logmar: re.compile(
+        rf"(?:{words})(?: (?:cf|hm|n?lp|n?pl|only|finding|at|face|[0-9]+ ?(?:ft|feet|foot|c?m)?))*"
+    )
+    for logmar, words in (
+        (3.0, "nlp|npl|no (?:light perception|perception of light)"),
+        (2.7, "lp|pl|light perception|(?:perception of|perceives) light"),
+        (2.3, "hm|hand (?:motions?|movements?)"),
+        (1.9, "cf(?:[0-9]+(?:ft|m)?)?|fc|count(?:s|ing)? fingers?|fingers? counting"),
+    )
+}
+# LOINC's and SNOMED CT's. No acuity could be taken for one.
+LOW_VISION_CODES = {"LA24679-5": "cf", "260295004": "hm", "260296003": "lp", "63063006": "nlp"}
 
 
 def _spellings(*rows: tuple[float, str]) -> dict[str, float]:
@@ -45,6 +58,7 @@ _FACTORS = {
     "mm3": _spellings((1, "mm3 cumm ul")),
     "mm[Hg]": _spellings((1, "mmhg torr"), (7.50062, "kpa")),
     "deg": _spellings((1, "deg degree degrees °")),
+    "{asb}": _spellings((1, "asb apostilb apostilbs"), (math.pi, "cd/m2")),
     LOGMAR: _spellings((1, "logmar")),
     "1": _spellings((1, "1 score db /10 goldmann")),
 }
@@ -121,6 +135,8 @@ def ratio(name: str, numerator: float, denominator: float) -> float | None:
 def parse(name: str, text: str, unit: str = "") -> float | None:
     """A measure written as text: -4.1, 12%, 2/15, 06:32, 20/40, CF, III, <0. None was not measured."""
     measure, plain = MEASURES[name], text.strip().lower().replace("\N{MINUS SIGN}", "-")
+    if measure.unit == LOGMAR:
+        plain = LOW_VISION_CODES.get(plain.upper(), plain)
     if plain in _ABSENT:
         return None
     if match := _QUANTITY.fullmatch(plain):
@@ -131,24 +147,31 @@ def parse(name: str, text: str, unit: str = "") -> float | None:
     if match := (_SNELLEN if measure.unit == LOGMAR else _FRACTION).fullmatch(plain):
         return ratio(name, number(match[1]), number(match[2]))
     if measure.unit == "s" and (match := _CLOCK.fullmatch(plain)):
-        return int(match[1] or 0) * 3600.0 + int(match[2]) * 60 + int(match[3])
-    if measure.unit == LOGMAR and plain in _LOW_VISION:
-        return _LOW_VISION[plain]
+        seconds = int(match[1] or 0) * 3600.0 + int(match[2]) * 60 + int(match[3])
+        # A spreadsheet takes 5:32 for hours and minutes, and writes 05:32:00. No test lasts that long.
+        return seconds / 60 if seconds > measure.high and match[1] and match[3] == "00" else seconds
+    if measure.unit == LOGMAR:
+        words = synonyms.plain(plain).removeprefix("visual acuity ").removeprefix("sees ")
+        for logmar, phrase in _LOW_VISION.items():
+            if phrase.fullmatch(words):
+                return logmar
     if measure.threshold and _UNSEEN.fullmatch(plain):
         return NOT_SEEN
     if name == "stimulus_size":
-        for word in re.findall(r"\w+", plain):
-            if word in _ROMAN:
-                return _ROMAN[word]
+        size = next(filter(None, map(synonyms.SIZES.get, re.findall(r"\w+", plain))), None)
+        if size == 3 and synonyms.strategy(plain) in OFF_SCALE:
+            raise Unreadable(f"{text[:40]!r} is not a white stimulus; say so in the strategy instead")
+        if size:
+            return size
     raise Unreadable(f"{text[:40]!r} is not a value of {measure.label.lower()}")
 
 
 def point(text: str) -> float | None:
-    """A point of a field: a number, `<0` for not seen, or nothing for not measured."""
+    """A point of a field: a number, `<0` for UNSEEN, or nothing for not measured."""
     plain = text.strip().lower()
     if plain in _ABSENT:
         return None
-    return NOT_SEEN if _UNSEEN.fullmatch(plain) else number(plain.removesuffix("db"))
+    return UNSEEN if _UNSEEN.fullmatch(plain) else number(plain.removesuffix("db"))
 
 
 def _logmar(decimal: float) -> float:

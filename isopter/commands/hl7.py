@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from isopter.commands import common
+from isopter.commands.files import DateOrder, Encoding, Percentages
 from ml.errors import IsopterError
 
 if TYPE_CHECKING:
@@ -80,6 +81,9 @@ def inspect(
     ] = None,
     draft: Annotated[bool, typer.Option("--draft", help="Print a first mapping for this sender.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Also check HL7 against the standard.")] = False,
+    encoding: Encoding = "utf-8",
+    date_order: DateOrder = None,
+    percentages: Percentages = None,
 ) -> None:
     """Show how messages are read, or draft a mapping.
 
@@ -87,6 +91,7 @@ def inspect(
     """
     from gateway.formats.hl7 import conformance, drafting, files, inspection
     from gateway.formats.hl7.reader import Reader
+    from gateway.formats.tables.files import Spelling
     from gateway.ingest.files import Files
     from gateway.record import description
     from gateway.record.messages import Format
@@ -101,7 +106,9 @@ def inspect(
         return
     failures: list[str] = []
     failed = unmapped = False
-    source = Files(settings, fail=failures.append, notify=_say)
+    source = Files(
+        settings, Spelling.of(encoding, date_order, percentages), fail=failures.append, notify=_say
+    )
     for arrival in (arrival for found in source.find(paths) for arrival in source.arrivals(*found)):
         reading = arrival.reading
         _say(f"{arrival.origin}: {reading.type or 'unknown'} from {reading.sender or 'no one named'}", "cyan")

@@ -51,6 +51,12 @@ class Strategy(StrEnum):
     TOP = "TOP"
     SWAP = "SWAP"
     SCREENING = "Screening"
+    OTHER_THRESHOLD = "Other threshold"  # white on white, such as the Octopus's Normal or GATE
+    OTHER_STIMULUS = "Other stimulus"  # such as frequency doubling, flicker or red
+
+
+# The norms describe none of these. Where a test is named in two ways, the first of them holds.
+OFF_SCALE = (Strategy.SCREENING, Strategy.SWAP, Strategy.OTHER_STIMULUS)
 
 
 class Role(Enum):
@@ -111,6 +117,8 @@ MEASURES: dict[str, Measure] = {
     "false_negative_pct": _field("False negatives", unit="%", high=100),
     "fixation_loss_pct": _field("Fixation losses", unit="%", high=100),
     "stimulus_size": _field("Goldmann stimulus size", unit="1", low=1, high=6),
+    # The stimulus of 0 dB. It sets the scale of the sensitivities sent with it, and no exam keeps it.
+    "max_luminance": _field("Maximum stimulus luminance", unit="{asb}", low=1, high=12_000),
     # As tested, never mirrored: it should be positive in a right eye and negative in a left one.
     "blind_spot_x": _field("Blind spot, horizontal place", unit="deg", low=-40, high=40),
     "rnfl_mean": _layer("RNFL thickness, mean", role=Role.MAIN),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ml.clinical.exams import DAYS_PER_YEAR, Exam, History, Points, Strategy
+from ml.clinical.exams import DAYS_PER_YEAR, OFF_SCALE, Exam, History, Points
 from ml.clinical.grids import GRIDS, Pattern
 from ml.clinical.indices import Indices, as_24_2, from_total_deviation, total_deviation
 from ml.clinical.norms import REFERENCE_AGE, normal
@@ -45,7 +45,7 @@ def years_since_first(exams: Sequence[Exam]) -> Floats:
 def is_standard(exam: Exam) -> bool:
     """Whether this is a white size III threshold test, the only kind that the norms describe."""
     size = exam.values.get("stimulus_size", 3)
-    return exam.strategy not in (Strategy.SWAP, Strategy.SCREENING) and size == 3
+    return exam.strategy not in OFF_SCALE and size == 3
 
 
 def points_of(exam: Exam, source: Source) -> Points | None:

@@ -58,7 +58,7 @@ def test_a_left_eye_is_mirrored_so_that_its_blind_spot_is_temporal(exam):
 @pytest.mark.parametrize("eye", list(Eye))
 @pytest.mark.parametrize("named", [True, False])
 def test_each_pattern_is_known_by_its_code_or_by_its_places(exam, pattern, eye, named):
-    points = tuple(n / 2 for n in range(len(GRIDS[pattern])))
+    points = tuple(18 + n / 4 for n in range(len(GRIDS[pattern])))
     data = opv(replace(exam, eye=eye, pattern=pattern, sensitivity=points, total_deviation=None))
     if not named:
         del data.PerformedProtocolCodeSequence
@@ -155,7 +155,7 @@ def test_a_screening_test_is_kept_without_sensitivities(exam):
     assert (found.strategy, found.sensitivity[:2]) == (Strategy.SCREENING, (-1, None))
 
 
-@pytest.mark.parametrize(("sent", "md"), [(9.1, -9.1), (-9.1, -9.1), (-1.0, 1.0)])
+@pytest.mark.parametrize(("sent", "md"), [(9.1, -9.1), (-9.1, -9.1), (-1.0, -1.0)])
 def test_an_octopus_mean_defect_becomes_a_mean_deviation(exam, sent, md):
     g1 = replace(exam, pattern=Pattern.G1, sensitivity=(18.0,) * 61, total_deviation=(9.0,) * 61)
     found = exam_of(opv(replace(g1, values={"md": sent, "psd": 41.5})))

@@ -46,7 +46,7 @@ def md(value="-4.12", **changes):
 
 def grid(pattern=Pattern.P24_2):
     """A different value at each place, in right-eye orientation."""
-    return tuple(index / 2 for index in range(len(GRIDS[pattern])))
+    return tuple(18 + index / 4 for index in range(len(GRIDS[pattern])))
 
 
 def points(side="OD", pattern=Pattern.P24_2, **changes):

@@ -16,7 +16,7 @@ from gateway.record.identity import PatientId, Person
 from gateway.record.messages import State
 from gateway.settings import Settings
 from ml.clinical.exams import MEASURES, NOT_SEEN, Exam, Eye, Kind, Sex, Strategy
-from ml.clinical.grids import GRIDS, Pattern
+from ml.clinical.grids import BLIND_SPOT, GRIDS, Pattern
 from tests.hl7.messages import (
     EYES,
     MD,
@@ -91,10 +91,10 @@ def test_a_list_may_be_padded_into_a_square():
     assert exam(oru(eye(), obx(SENS, "~".join(rows), kind="NA"))).sensitivity == grid()
 
 
-def test_a_total_deviation_of_minus_one_is_a_value_and_an_unseen_point_has_none():
+def test_a_total_deviation_of_minus_one_is_a_value_and_an_unseen_point_has_lost_all():
     td = "TD^Total deviation^99ISO"
     found = exam(oru(eye(), obx(td, -1, f4="-9,21"), obx(td, "<^0", f4="-3,21"), obx(td, -31, f4="3,21")))
-    assert found.total_deviation[:3] == (-1, None, -31)
+    assert found.total_deviation[:3] == (-1, -27, -31)
 
 
 @pytest.mark.parametrize(
@@ -293,7 +293,9 @@ def test_a_time_has_an_offset_or_is_only_a_day(sent, header, zone, expected):
 
 @st.composite
 def any_exam(draw):
-    names = draw(st.sets(st.sampled_from(sorted(MEASURES)), min_size=1, max_size=6))
+    names = draw(
+        st.sets(st.sampled_from(sorted(MEASURES.keys() - {"max_luminance"})), min_size=1, max_size=6)
+    )
     values = {
         n: draw(st.integers(max(0, int(MEASURES[n].low)) * 4, int(MEASURES[n].high) * 4)) / 4 for n in names
     }
@@ -302,9 +304,16 @@ def any_exam(draw):
     chance = draw(st.randoms(use_true_random=True))
 
     def layer(low):
-        rest = (chance.choice([None, -1.0, chance.randint(low, 4000) / 100]) for _ in GRIDS[which][1:])
+        # A third are left out, so that the rest need not fit the MD.
+        gaps = {*BLIND_SPOT[which], *range(1, 76, 3)}
+        rest = (
+            None if index in gaps else chance.choice([None, -1.0, chance.randint(low, 4000) / 100])
+            for index in range(1, len(GRIDS[which]))
+        )
         return (5.0, *rest) if draw(st.booleans()) else None
 
+    if which is Pattern.G1 and "md" in values:
+        values["md"] = -abs(values["md"])
     zone = timezone(timedelta(minutes=draw(st.integers(-720, 840))))
     when = draw(st.datetimes(datetime(1990, 1, 1), datetime(2024, 1, 1))).replace(microsecond=0, tzinfo=zone)
     return Exam(
@@ -314,7 +323,7 @@ def any_exam(draw):
         values,
         which,
         which and layer(0),
-        which and layer(-4000),
+        layer(-4000) if which not in (None, Pattern.G1) else None,
         which and draw(st.sampled_from([None, *Strategy])),
         draw(st.sampled_from([None, "Cirrus 6000", "A|B^C"])),
     )

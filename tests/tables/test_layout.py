@@ -154,9 +154,9 @@ def test_what_a_spreadsheet_does_to_cells_is_undone_or_refused(load):
         )
     )
     assert [chart.patient.number for chart in loaded.charts] == ["100234"]
-    assert [exam.pattern for exam in loaded.exams] == [Pattern.P24_2, Pattern.P10_2]
-    assert loaded.exams[0].values["duration_s"] == 332
-    causes = "#DIV/0!", "outside", "rounded"
+    assert [exam.pattern for exam in loaded.exams] == [Pattern.P24_2, Pattern.P10_2, Pattern.P24_2]
+    assert [exam.values.get("duration_s") for exam in loaded.exams] == [332, None, 332]
+    causes = "#DIV/0!", "rounded"
     assert all(cause in failure for cause, failure in zip(causes, loaded.failures, strict=True))
 
 

@@ -158,10 +158,10 @@ def test_a_pattern_filled_down_the_column_does_not_make_a_scan_a_field(load):
     assert load(table(pattern="24-2", strategy="SITA Fast", md="", rnfl_mean=80)).exam.kind is Kind.OCT
 
 
-def test_an_unknown_strategy_is_named(load):
-    loaded = load(table({"strategy": "ZEST"}, {"strategy": "sita-swap", "eye": "OS"}, md=-1))
-    assert [exam.strategy for exam in loaded.exams] == [None, Strategy.SWAP]
-    assert "ZEST" in loaded.notices[0]
+def test_an_unknown_strategy_is_held(load):
+    loaded = load(table({"strategy": "Rarebit"}, {"strategy": "sita-swap", "eye": "OS"}, md=-1))
+    assert [exam.strategy for exam in loaded.exams] == [Strategy.SWAP]
+    assert "'Rarebit' is not a known test strategy" in loaded.failures[0]
 
 
 def test_the_same_number_from_two_authorities_is_two_patients(load):
@@ -197,7 +197,7 @@ def test_points_are_corrected_if_few_change_or_they_only_change_places(load):
 
 
 def test_a_later_table_corrects_its_own_columns_and_keeps_the_others(load):
-    first = table(md=-1, iop=15, **points(54))
-    assert load(first, table(md=-2, iop="", **points(54))).exam.values == {"md": -2}
-    exam = load(first, table(md=-2)).exam
-    assert (exam.values, exam.sensitivity[0]) == ({"md": -2, "iop": 15}, 0.5)
+    first = table(md=-15, iop=15, **points(54))
+    assert load(first, table(md=-16, iop="", **points(54))).exam.values == {"md": -16}
+    exam = load(first, table(md=-16)).exam
+    assert (exam.values, exam.sensitivity[0]) == ({"md": -16, "iop": 15}, 0.5)

@@ -6,7 +6,8 @@ import re
 from pydicom import Dataset
 
 from gateway.formats.dicom.elements import codes, first, items, number, text
-from gateway.record.findings import Findings, Layer, Unreadable
+from gateway.record import field_scales
+from gateway.record.findings import Findings, Layer, NamedTest, Unreadable, leading_strategy
 from gateway.terminology import codes as standard
 from gateway.terminology import perimeters, synonyms, units
 from ml.clinical.exams import NOT_SEEN, Eye, Strategy
@@ -22,13 +23,14 @@ _PATTERNS = {code.code: pattern for code, pattern in standard.PATTERNS.items()} 
     "OPVTP128": Pattern.P24_2C,
     "111806": Pattern.P30_2,  # Central 76, which screens the 30-2's places
 }
-_OTHER_PATTERNS = {"OPVTP117", "OPVTP118", *map(str, range(111803, 111815))} - _PATTERNS.keys()
+# 111814, the Central pattern, is not among these: its places say which grid it is.
+_OTHER_PATTERNS = {"OPVTP117", "OPVTP118", *map(str, range(111803, 111814))} - _PATTERNS.keys()
 _STRATEGIES = {code.code: strategy for code, strategy in standard.STRATEGIES.items()} | {
     "OPVTS101": Strategy.SITA_FASTER,
     "R-42453": Strategy.SCREENING,
 }
 _WHITE, _BLUE = {"371251000", "G-A12B"}, {"405738005", "G-A12F"}
-_VFI = "111852"
+_VFI, _ACQUISITION = "111852", "109101"
 _EYES = {"R": Eye.OD, "L": Eye.OS}
 
 
@@ -53,7 +55,7 @@ def eye(data: Dataset) -> Eye:
 
 
 def read_field(data: Dataset, findings: Findings) -> None:
-    findings.device = f"{text(data, 'Manufacturer')} {text(data, 'ManufacturerModelName')}".strip() or None
+    findings.device = _device(data)
     _protocol(data, findings)
     points = items(data, "VisualFieldTestPointSequence")
     if not points:
@@ -71,18 +73,39 @@ def read_field(data: Dataset, findings: Findings) -> None:
         "duration_s": number(data, "VisualFieldTestDuration"),
         "stimulus_size": perimeters.unusual_stimulus_size(number(data, "StimulusArea")),
         "blind_spot_x": number(_unless_denied(data, "BlindSpotLocalized"), "BlindSpotXCoordinate"),
+        "max_luminance": _apostilbs(number(data, "MaximumStimulusLuminance")),
         **_reliability(data),
         **_clinical(data, findings.eye),
     }
-    if perimeters.is_octopus(findings):
-        perimeters.convert_octopus(findings, values, number(data, "MaximumStimulusLuminance"))
-    elif text(data, "TestPointNormalsDataFlag") != "NO":
+    if field_scales.is_octopus(findings.pattern or findings.exam().pattern, findings.device):
+        # Which sign it writes is not known, and its localized deviation may be a variance.
+        findings.unsigned, values["psd"] = True, None
+        values["max_luminance"] = values["max_luminance"] or field_scales.OCTOPUS_ASB
+    if text(data, "TestPointNormalsDataFlag") != "NO":
         by_point = (first(point, "VisualFieldTestPointNormalsSequence") for point in points)
         deviations = [number(normal, "AgeCorrectedSensitivityDeviationValue") for normal in by_point]
         findings.add_points(Layer.TOTAL_DEVIATION, places, deviations)
     for name, value in values.items():
         if value is not None:
             findings.state(name, value)
+
+
+def _device(data: Dataset) -> str | None:
+    """The perimeter, where a review station such as FORUM wrote the object."""
+    for equipment in items(data, "ContributingEquipmentSequence"):
+        purposes = codes(equipment, "PurposeOfReferenceCodeSequence")
+        acquired = any(code == _ACQUISITION or "acquisition" in words.lower() for code, words in purposes)
+        if acquired and (name := _name(equipment)):
+            return name
+    return _name(data)
+
+
+def _name(equipment: Dataset) -> str | None:
+    return f"{text(equipment, 'Manufacturer')} {text(equipment, 'ManufacturerModelName')}".strip() or None
+
+
+def _apostilbs(candelas: float | None) -> float | None:
+    return units.convert("max_luminance", candelas, "cd/m2") if candelas else None
 
 
 def _unless_denied(data: Dataset, flag: str) -> Dataset:
@@ -99,12 +122,16 @@ def _protocol(data: Dataset, findings: Findings) -> None:
         raise Unreadable(f"the test names more than one pattern: {', '.join(sorted(patterns))}")
     findings.pattern = patterns.pop() if patterns else None
     strategies = [_STRATEGIES.get(code) or synonyms.strategy(meaning) for code, meaning in protocol]
+    for (code, meaning), strategy in zip(protocol, strategies, strict=True):
+        findings.state_test(NamedTest(size=synonyms.named_test(meaning).size))
+        if strategy is None and "strategy" in meaning.lower():
+            raise Unreadable(f"{meaning[:60]!r} ({code[:20]}) is not a known test strategy")
     colours = codes(data, "StimulusColorCodeSequence")
     if any(code in _BLUE or "blue" in meaning.lower() for code, meaning in colours):
         strategies.append(Strategy.SWAP)
     if items(data, "ScreeningTestModeCodeSequence"):
         strategies.append(Strategy.SCREENING)
-    findings.strategy = perimeters.leading_strategy(strategies)
+    findings.strategy = leading_strategy(strategies)
 
 
 def _place(point: Dataset) -> tuple[float, float]:

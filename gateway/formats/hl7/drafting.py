@@ -19,6 +19,7 @@ from gateway.formats.hl7.mapping import LAYERS, Mapping, Sender, place
 from gateway.formats.hl7.message import Message, ObxTable, Order, component
 from gateway.formats.hl7.orders import OrderReader
 from gateway.formats.hl7.vocabulary import Coded, Vocabulary
+from gateway.record.field_scales import is_octopus
 from gateway.record.findings import Layer, Unreadable
 from gateway.terminology import hints, synonyms
 from ml.clinical.exams import MEASURES
@@ -72,6 +73,7 @@ def draft(messages: Iterable[Message]) -> str:
     application, facility = senders.pop()
     samples = _samples(orders)
     meanings = {code: _meaning(code, alike) for code, alike in samples.items()}
+    octopus = _from_an_octopus(application, orders, samples, meanings)
     lines = [
         "# A draft. Settle each CHECK, then run isopter inspect --mapping on the samples.",
         f"sender: {{application: {_quoted(application)}, facility: {_quoted(facility)}}}",
@@ -79,7 +81,7 @@ def draft(messages: Iterable[Message]) -> str:
         *_patient(messages),
         *_eye(orders, [samples[code] for code in samples if meanings[code] == "eye"]),
         *_section("studies", _studies(orders)),
-        *_section("codes", (_code(code, samples[code], meanings[code]) for code in samples)),
+        *_section("codes", (_code(code, samples[code], meanings[code], octopus) for code in samples)),
         *_section("words", _words(samples, meanings)),
     ]
     points = [sample for code in samples if meanings[code] in LAYERS for sample in samples[code]]
@@ -142,7 +144,19 @@ def _meaning(code: str, samples: list[_Sample]) -> str | None:
     return hint if grid == (hint in LAYERS) else None
 
 
-def _code(code: str, samples: list[_Sample], meaning: str | None) -> str:
+def _from_an_octopus(
+    application: str, orders: list[Order], samples: dict[str, list[_Sample]], meanings: dict[str, str | None]
+) -> bool:
+    said = {
+        kind: {sample.value for code in samples if meanings[code] == kind for sample in samples[code]}
+        for kind in ("pattern", "device")
+    }
+    devices = {application, *said["device"], *(d for o in orders for d in ObxTable(o.segments).column(18))}
+    patterns = {None, *map(synonyms.pattern, said["pattern"])}
+    return any(is_octopus(pattern, device[:200]) for pattern in patterns for device in devices)
+
+
+def _code(code: str, samples: list[_Sample], meaning: str | None, octopus: bool) -> str:
     first = samples[0]
     name = " ".join(first.coded.names)
     about = _remark(", ".join(filter(None, (name, first.kind, first.unit))))
@@ -151,8 +165,9 @@ def _code(code: str, samples: list[_Sample], meaning: str | None) -> str:
     entry = {"is": meaning}
     if meaning in (*MEASURES, *LAYERS) and len(sides := synonyms.eyes(code.replace("{", " "))) == 1:
         entry["eye"] = sides[0]
-    if "defect" in name.lower() and meaning in ("md", Layer.TOTAL_DEVIATION):
+    if (octopus or hints.names_a_defect(name)) and meaning in ("md", Layer.TOTAL_DEVIATION):
         entry["scale"] = "-1"
+        about += "; the scale is -1 if loss is positive, as on an Octopus, and 1 if it is negative"
     said = meaning if len(entry) == 1 else "{" + ", ".join(f"{k}: {v}" for k, v in entry.items()) + "}"
     return f"{_quoted(code)}: {said}  # CHECK: {about}"
 

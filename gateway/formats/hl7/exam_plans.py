@@ -19,7 +19,7 @@ from gateway.formats.hl7.obx_groups import ObxGroup, group_by_exam
 from gateway.formats.hl7.obx_layout import CONFIRMING, CORRECTING, PROVISIONAL
 from gateway.formats.hl7.vocabulary import Vocabulary
 from gateway.record.facts import Status
-from gateway.record.findings import Unreadable
+from gateway.record.findings import Findings, Unreadable, leading_strategy, under_title
 from ml.clinical.exams import MAIN_MEASURES, Eye, Kind, Strategy
 from ml.clinical.grids import Pattern
 
@@ -42,6 +42,7 @@ class ExamPlan(Struct):
     amends: bool = False  # it is laid over the exam's earlier version
     pattern: Pattern | None = None
     strategy: Strategy | None = None
+    size: float | None = None  # of the stimulus, where only the test's name gives it
     device: str | None = None
     erased: tuple[str, ...] = ()
 
@@ -118,23 +119,31 @@ class Planner:
         self._words(plan, values)
         devices = (row.device for row in group.rows if row.device)
         plan.device = plan.device or next(devices, self._mapping.device)
-        plan.strategy = plan.strategy or next((row.strategy for row in group.rows if row.strategy), None)
+        methods = {row.method: None for row in group.rows if any(row.method)}
+        plan.strategy = leading_strategy([plan.strategy, *(method.strategy for method in methods)])
+        plan.size = plan.size or next((method.size for method in methods if method.size), None)
+        placed = any(series.places for series in group.series)
+        if not (plan.pattern or placed):
+            plan.pattern = next((method.pattern for method in methods if method.pattern), None)
         # What was ordered counts only where neither an OBX nor the points' own places say what was done.
         if study and any(row.kind is Kind.FIELD for row in group.rows):
-            plan.strategy = plan.strategy or (None if plan.amends else study.strategy)
-            plan.pattern = plan.pattern or (None if any(s.places for s in group.series) else study.pattern)
+            plan.strategy = under_title(plan.strategy, None if plan.amends else study.strategy)
+            plan.pattern = plan.pattern or (None if placed else study.pattern)
+            if not (plan.amends or any(row.meaning.name == "stimulus_size" for row in group.measures)):
+                plan.size = plan.size or study.stimulus_size
         return plan
 
     def _words(self, plan: ExamPlan, values: Sequence[str]) -> None:
+        said = Findings()
         for row in plan.group.descriptors:
             name, raw = row.meaning.name, values[row.index][:MAX_FIELD]
             try:
                 if name == "device":
                     plan.device = (component(raw, 2) or component(raw))[:200] or plan.device
-                elif choice := getattr(self._vocabulary, name)(raw):
-                    if getattr(plan, name) not in (None, choice):
-                        raise Unreadable(f"the exam's {name} is both {getattr(plan, name)} and {choice}")
-                    setattr(plan, name, choice)
+                else:
+                    said.state_test(getattr(self._vocabulary, name)(raw))
+                    plan.pattern, plan.strategy = said.pattern, said.strategy
+                    plan.size = said.values.get("stimulus_size")
             except Unreadable as cause:
                 raise ObxFault(row.index, 5, cause, Error.TABLE_VALUE_NOT_FOUND) from None
 

@@ -116,6 +116,7 @@ class Study(_Shorthand):
     eye: Eye | None = None
     pattern: Pattern | None = None
     strategy: Strategy | None = None
+    stimulus_size: Annotated[int, Field(ge=1, le=6)] | None = None
 
 
 class Sender(_Strict):

@@ -38,6 +38,7 @@ class ObxGroup:
             PointSeries(Layer(name), scale, alike, tuple(row.place for row in alike if row.place))
             for (name, scale, _), alike in series.items()
         ]
+        self.unsigned = any(row.unsigned for row in measured)
         self.statuses = frozenset(row.status for row in rows)
         self.deleted = {row.index for row in rows if row.status in DELETING}
         # One deleted value is a correction. Deleting the eye, or a whole grid, withdraws the exam.

@@ -10,9 +10,9 @@ from gateway.formats.hl7.errors import Error, ObxFault
 from gateway.formats.hl7.mapping import IGNORE, LAYERS, Grouping, Mapping, Meaning, place
 from gateway.formats.hl7.message import component
 from gateway.formats.hl7.vocabulary import Coded, Entry, Term, Vocabulary
-from gateway.record.findings import TestedPlace, Unreadable
-from gateway.terminology import codes, synonyms, units
-from ml.clinical.exams import MEASURES, Eye, Kind, Strategy
+from gateway.record.findings import Layer, NamedTest, TestedPlace, Unreadable
+from gateway.terminology import hints, units
+from ml.clinical.exams import MEASURES, Eye, Kind
 
 # The fields of an OBX that say what its value is: code, sub-id, unit, status, method, device and site.
 FIELDS = (3, 4, 6, 11, 17, 18, 20)
@@ -38,7 +38,8 @@ class Obx(Struct):
     place: TestedPlace | None = None  # as sent
     number: int | None = None
     device: str = ""
-    strategy: Strategy | None = None
+    method: NamedTest = NamedTest()  # what OBX-17 says of the test
+    unsigned: bool = False  # a deviation under a local code, which the mapping gives no scale
 
 
 class ObxLayout:
@@ -49,6 +50,7 @@ class ObxLayout:
         self.rows: list[Obx] = []
         self.ignored: dict[int, str] = {}
         self.unknown: list[int] = []  # ignored, with nothing to show that they are harmless
+        self.titles: dict[int, str] = {}  # of those among them that are not remarks
         self.fault: ObxFault | None = None  # matters only if the order is about eyes
         self.about_eyes = self.awaited = False
         self._families: Counter[str] = Counter()
@@ -72,6 +74,8 @@ class ObxLayout:
             return
         self.unknown.append(index)
         code = entry.coded.texts[0] if entry.coded.texts else ""
+        if not hints.is_remark(title := " ".join(entry.coded.names) or code):
+            self.titles[index] = title
         family = code.rstrip("0123456789+-_,. ")
         self._families[family] += (family != code and bool(family)) or bool(place(sub_id))
         if entry.hint or self._families[family] == FEWEST_GRID_POINTS:
@@ -99,9 +103,12 @@ class ObxLayout:
         if device:
             row.device = " ".join(filter(None, (component(device), component(device, 2))))[:200]
         if method and kind is Kind.FIELD:
-            named = Coded.of(method)
-            known = [*map(codes.STRATEGIES.get, named.codes), *map(synonyms.strategy, named.texts)]
-            row.strategy = next(filter(None, known), None)
+            row.method = self._vocabulary.method(method)
+        if name in ("md", Layer.TOTAL_DEVIATION) and "scale" not in meaning.model_fields_set:
+            if hints.names_a_defect(" ".join(coded.names)):
+                cause = "a defect is positive for loss; map this code with a scale of -1, or 1 if it is not"
+                raise ObxFault(index, 3, cause)
+            row.unsigned = not self._vocabulary.is_standard(coded)
         if name in LAYERS:
             self._locate(row, term)
         self.rows.append(row)

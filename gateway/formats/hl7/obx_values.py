@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 
 from gateway.formats.hl7.errors import ObxFault
@@ -10,9 +11,9 @@ from gateway.formats.hl7.message import MAX_FIELD, component
 from gateway.formats.hl7.obx_groups import ObxGroup, PointSeries
 from gateway.formats.hl7.obx_layout import CONFIRMING, Obx
 from gateway.formats.hl7.text import unescape
-from gateway.record.findings import Findings, Layer, TestedPlace, Unreadable, as_tested, mirrored
+from gateway.record.findings import UNSEEN, Findings, Layer, TestedPlace, Unreadable, as_tested, mirrored
 from gateway.terminology import units
-from ml.clinical.exams import NOT_SEEN, Eye
+from ml.clinical.exams import TOTAL_DEVIATION, Eye
 from ml.clinical.grids import BLIND_SPOT, GRIDS, Pattern
 
 ERASE = '""'
@@ -51,6 +52,7 @@ class ValueReader:
         self._turned = rule.orientation != "as-tested" or rule.y != "up"
 
     def fill(self, findings: Findings, group: ObxGroup, values: Sequence[str]) -> None:
+        findings.unsigned = group.unsigned
         if group.deleted:
             values = [ERASE if index in group.deleted else value for index, value in enumerate(values)]
         try:
@@ -67,20 +69,15 @@ class ValueReader:
         text = scalar(raw).strip()
         if text == ERASE or text in self._rule.not_measured:
             return None
-        return NOT_SEEN if text in self._rule.not_seen else units.point(text)
+        return UNSEEN if text in self._rule.not_seen else units.point(text)
 
     def _points(self, texts: Sequence[str], layer: Layer, scale: float) -> Sequence[float | None]:
         points = tuple(map(self._point, texts))
         if scale == 1 and layer is Layer.SENSITIVITY:
             return points
-        # A written -1 equals NOT_SEEN, but is a value, and is scaled like any other.
-        return [
-            layer.not_seen if point == NOT_SEEN and self._unseen(text) else point and round(point * scale, 6)
-            for point, text in zip(points, texts, strict=True)
-        ]
-
-    def _unseen(self, raw: str) -> bool:
-        return raw.strip() in self._rule.not_seen or "-" not in raw
+        if layer is Layer.TOTAL_DEVIATION and self._rule.not_seen:
+            points = tuple(map(_deviation, points, texts, [scale] * len(texts)))
+        return [point if point == UNSEEN else point and round(point * scale, 6) for point in points]
 
     def _series(self, findings: Findings, series: PointSeries, values: Sequence[str]) -> None:
         rows, texts = series.rows, [values[row.index] for row in series.rows]
@@ -123,6 +120,7 @@ class ValueReader:
     def _sequence(self, findings: Findings, count: int) -> tuple[TestedPlace, ...]:
         """The places as tested, in the order in which this sender lists them."""
         rule, eye = self._rule, findings.eye
+        findings.listed = True
         if rule.places or eye is None:
             return self._as_tested(rule.places, eye)
         pattern = findings.pattern or next((p for p in Pattern if self._size(p) == count), None)
@@ -163,14 +161,24 @@ class ValueReader:
         findings.add_points(layer, places, points)
 
 
+def _deviation(point: float | None, raw: str, scale: float) -> float | None:
+    """A sender's code for a sensitivity that was not seen, such as -1, is also an ordinary deviation."""
+    if point == UNSEEN:
+        with suppress(Unreadable):
+            if TOTAL_DEVIATION.low < (value := units.number(scalar(raw))) * scale < TOTAL_DEVIATION.high:
+                return value
+    return point
+
+
 def _measure(findings: Findings, row: Obx, raw: str) -> None:
     name, scale = row.meaning.name, row.meaning.scale
     if raw == ERASE:
         findings.erased.append(name)
     elif (value := _value(name, raw, row.unit)) is not None:
-        findings.state(name, value if scale == 1 else round(value * scale, 6) + 0.0)
+        findings.combine(name, value if scale == 1 else round(value * scale, 6) + 0.0)
 
 
 @lru_cache(maxsize=_VALUES_KEPT)
 def _value(name: str, raw: str, unit: str) -> float | None:
-    return units.parse(name, scalar(raw), unit)
+    coded = component(raw[:_LONGEST_VALUE]) in units.LOW_VISION_CODES
+    return units.parse(name, component(raw) if coded else scalar(raw), unit)

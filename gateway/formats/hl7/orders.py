@@ -22,7 +22,8 @@ from gateway.formats.hl7.obx_values import ValueReader
 from gateway.formats.hl7.times import moment, moment_at, not_a_date
 from gateway.formats.hl7.vocabulary import ASSESSMENT, Vocabulary
 from gateway.record.facts import Status
-from gateway.record.findings import EARLIEST_EXAM, Findings, Misdated, Misplaced, Unreadable
+from gateway.record.findings import EARLIEST_EXAM, Findings, Inconsistent, Misdated, Misplaced, Unreadable
+from gateway.terminology import hints
 from ml.clinical.exams import Exam, Eye
 
 # An ExamReport's status, exam and patch.
@@ -71,10 +72,13 @@ class OrderReader:
                 if _A_LIST.match(values[index]) and plans[0].status is not Status.WITHDRAWN:
                     cause = "the code of this list of numbers is not mapped; map or ignore it"
                     raise ObxFault(index, 3, cause, Error.TABLE_VALUE_NOT_FOUND)
-            return [
+            versions = [
                 self._version(obr, plan, values, _when(plan.group, observed, when) if observed else when)
                 for plan in plans
             ]
+            for index, title in layout.titles.items():
+                _check_unread(index, title, values[index], versions)
+            return versions
         except ObxFault as fault:
             occurrence = order.segments[0].first_obx + fault.index
             raise Fault(f"OBX^{occurrence}^{fault.field}", fault, fault.code) from None
@@ -123,6 +127,8 @@ class OrderReader:
         group = plan.group
         findings = Findings(group.eye, *when)
         findings.pattern, findings.strategy, findings.device = plan.pattern, plan.strategy, plan.device
+        if plan.size and plan.status is not Status.WITHDRAWN:
+            findings.state("stimulus_size", float(plan.size))
         if not plan.amends:
             self._values.fill(findings, group, values)
             return plan.status, _exam(obr, group, findings), None
@@ -140,11 +146,24 @@ def _when(group: ObxGroup, observed: dict[int, _Moment], ordered: _Moment) -> _M
     return next((observed[row.index] for row in group.rows if row.index in observed), ordered)
 
 
+def _check_unread(index: int, title: str, raw: str, versions: list[Version]) -> None:
+    text = raw[:100].replace("^", " ").strip()
+    try:
+        for _, exam, _ in versions if hints.may_matter(title, text) else ():
+            if exam:
+                hints.check_unread(exam, title, text)
+    except Unreadable as cause:
+        raise ObxFault(index, 3, f"{cause}; map or ignore it", Error.TABLE_VALUE_NOT_FOUND) from None
+
+
 def _exam(obr: Segment, group: ObxGroup, findings: Findings) -> Exam:
     try:
         return findings.exam()
     except Misplaced as cause:
         raise ObxFault((group.series[0].rows if group.series else group.lists)[0].index, 4, cause) from None
+    except Inconsistent as cause:
+        signed = [row for row in group.rows if row.meaning.name in ("md", "total_deviation")]
+        raise ObxFault(signed[0].index, 5, cause) from None
     except Misdated as cause:
         raise Fault(obr.where(7), cause) from None
     except Unreadable as cause:

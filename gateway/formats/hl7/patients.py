@@ -13,11 +13,13 @@ from gateway.record.findings import in_future
 from gateway.record.identity import EARLIEST_BIRTH, Authorities, PatientId, Person
 from gateway.settings import Settings
 from gateway.terminology import synonyms
+from gateway.terminology.codes import Code
 from ml.clinical.exams import Eye, Surgery
 
 _LONGEST_NUMBER = 200
 # Table 0203: these name an account, a visit or a document, and are often shared or filled with a dummy.
 _NOT_PATIENT_NUMBERS = ("AN", "VN", "SS", "DL", "PPN")
+_ERASABLE = ("birth_date", 7), ("sex", 8)
 _DEATH = {"Y": True, "N": False}
 
 
@@ -143,13 +145,17 @@ def person_of(pid: Segment) -> Person:
         birth_date_estimated=estimated,
         sex=synonyms.sex(pid.text(8)),
         deceased=deceased(pid),
+        erased=tuple(name for name, n in _ERASABLE if pid.raw(n) == '""') if '""' in pid.fields else (),
     )
 
 
 def surgeries(pr1: Segment, zone: tzinfo | None) -> list[Surgery]:
     """The glaucoma or cataract operation that a PR1 records, once for each eye. Most record neither."""
     name = pr1.text(3, 2) or pr1.text(4)
-    operation = synonyms.operation_coded(pr1.text(3)) or synonyms.operation(f"{name} {pr1.text(4)}")
+    # Older senders name the coding system in PR1-2.
+    coded = Code(pr1.text(3, 3) or pr1.text(2), pr1.text(3)), Code(pr1.text(3, 6), pr1.text(3, 4))
+    words = f"{name} {pr1.text(4)} {pr1.text(16)}"
+    operation = next(filter(None, map(synonyms.operation_coded, coded)), None) or synonyms.operation(words)
     if operation is None:
         return []
     day, _ = moment_at(pr1, 5, zone)

@@ -14,9 +14,9 @@ _ESCAPES = str.maketrans(
 )
 
 CHARSETS = {
-    **{f"8859/{part}": f"iso8859-{part}" for part in (*range(2, 10), 15)},
+    **{f"{name}{n}": f"iso8859-{n}" for name in ("8859/", "ISO-8859-") for n in (*range(2, 10), 15)},
     # Senders that say Latin-1 write Windows' superset of it.
-    **dict.fromkeys(("8859/1", "ISO-8859-1", "WINDOWS-1252"), "cp1252"),
+    **dict.fromkeys(("8859/1", "8859", "8859-1", "ISO-8859-1", "WINDOWS-1252"), "cp1252"),
     # A header that could be read a byte at a time is not in UTF-16 or UTF-32, whatever it says.
     **dict.fromkeys(
         ("UNICODE", "UNICODE UTF-8", "UTF-8", "UTF8", "UNICODE UTF-16", "UNICODE UTF-32"), "utf-8"
@@ -43,7 +43,8 @@ def signed_codec(body: bytes) -> str | None:
 
 def decode(body: bytes, codec: str | None = None) -> tuple[str, str, str]:
     """The text, its codec, and why the text cannot be trusted, if so. `codec` overrides MSH-18."""
-    if body.startswith(b"MSH") and body.isascii() and b"\x1b" not in body:
+    # In plain ASCII, only a hexadecimal escape needs the label.
+    if body.startswith(b"MSH") and body.isascii() and b"\x1b" not in body and not _has_hex(body):
         return body.decode("ascii"), codec or "utf-8", ""
     codec = signed_codec(body) or codec
     labels = [] if codec else [label for label in _labels(body) if label not in _PLAIN]
@@ -59,6 +60,12 @@ def decode(body: bytes, codec: str | None = None) -> tuple[str, str, str]:
             return decode(body, "cp1252")
         text = body.decode(codec, "replace").removeprefix("\ufeff")
         return text, codec, f"byte {error.start} is not {codec}"
+
+
+def _has_hex(body: bytes) -> bool:
+    mark = body[6:7]
+    # Most messages have the mark only in MSH-2, and one byte is sought far faster than two.
+    return body.find(mark, 7) >= 0 and mark + b"X" in body
 
 
 def _labels(body: bytes) -> list[str]:

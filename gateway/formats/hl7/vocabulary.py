@@ -3,17 +3,15 @@
 import re
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from gateway.formats.hl7.mapping import IGNORE, Mapping, Meaning, Study
 from gateway.formats.hl7.message import component
-from gateway.record.findings import TestedPlace, Unreadable
+from gateway.record.findings import NamedTest, TestedPlace, Unreadable
 from gateway.terminology import codes, hints, synonyms, units
 from gateway.terminology.codes import Code
 from ml.clinical.exams import Eye, Strategy
 from ml.clinical.grids import Pattern
-
-T = TypeVar("T", bound=Pattern | Strategy)
 
 # OBR-4 of the results that Isopter sends, which a shared feed may bring back.
 ASSESSMENT = Code(codes.OURS, "ASSESSMENT")
@@ -114,8 +112,9 @@ class Vocabulary:
         if study is None or study.kind != "field":
             return study
         name = " ".join(coded.names) or text
-        pattern, strategy = study.pattern or synonyms.pattern(name), study.strategy or synonyms.strategy(name)
-        return study.model_copy(update={"pattern": pattern, "strategy": strategy})
+        pattern, strategy, size = synonyms.named_test(name)
+        said = {"pattern": pattern, "strategy": strategy, "stimulus_size": size}
+        return study.model_copy(update={key: getattr(study, key) or value for key, value in said.items()})
 
     def _eyes(self, raw: str, mapped: bool = True) -> tuple[Eye, ...]:
         """The eyes that a value names. `mapped` is for a field in which the mapping's words mean eyes."""
@@ -130,24 +129,35 @@ class Vocabulary:
             raise Unreadable(f"the code and the words of {raw[:60]!r} name different eyes")
         return sides[0] if sides else ()
 
-    def pattern(self, raw: str) -> Pattern | None:
-        return self._choice(raw, list(Pattern), codes.PATTERNS, synonyms.pattern)
+    def is_standard(self, coded: Coded) -> bool:
+        return any(code in _STANDARD for code in _qualified(coded))
 
-    def strategy(self, raw: str) -> Strategy | None:
-        return self._choice(raw, list(Strategy), codes.STRATEGIES, synonyms.strategy)
+    def pattern(self, raw: str) -> NamedTest:
+        named = self._test(raw, synonyms.one_test)
+        if named and not named.pattern:
+            raise Unreadable(f"{raw[:60]!r} is not a known test pattern")
+        return named or NamedTest()
 
-    def _choice(
-        self, raw: str, choices: list[T], standard: dict[Code, T], worded: Callable[[str], T | None]
-    ) -> T | None:
+    def strategy(self, raw: str) -> NamedTest:
+        named = self._test(raw, synonyms.one_test)
+        if named and not named.strategy:
+            synonyms.stated_strategy(Coded.of(raw).texts[-1])
+        return named or NamedTest()
+
+    def method(self, raw: str) -> NamedTest:
+        """OBX-17, which need not name a test at all."""
+        return self._test(raw, synonyms.named_test) or NamedTest()
+
+    def _test(self, raw: str, worded: Callable[[str], NamedTest]) -> NamedTest | None:
+        """None if the value is empty or ignored. A word of the mapping outranks what it seems to say."""
         coded = Coded.of(raw)
         word = self._word(coded)
         if word == IGNORE or not coded.texts:
             return None
-        found: list[T | None] = [next((choice for choice in choices if choice == word), None)]
-        found += [standard.get(code) for code in _qualified(coded)] + [worded(text) for text in coded.texts]
-        if first := next(filter(None, found), None):
-            return first
-        raise Unreadable(f"{raw[:60]!r} is not a known test {type(choices[0]).__name__.lower()}")
+        named = codes.named_test(_qualified(coded), map(worded, coded.texts))
+        if word in tuple(Pattern):
+            return named._replace(pattern=Pattern(word))
+        return named._replace(strategy=Strategy(word)) if word in tuple(Strategy) else named
 
     def _word(self, coded: Coded) -> str:
         return next((self._words[text.upper()] for text in coded.texts if text.upper() in self._words), "")

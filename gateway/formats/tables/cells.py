@@ -85,9 +85,10 @@ def age(text: str) -> float:
     return years
 
 
+@lru_cache(maxsize=1024)
 def pattern(text: str) -> Pattern:
     mangled = next((p for p, dates in _PATTERNS_AS_DATES.items() if dates.fullmatch(text)), None)
-    if found := mangled or synonyms.pattern(text):
+    if found := mangled or synonyms.one_test(text).pattern:
         return found
     raise Unreadable(f"{text[:40]!r} is not one of the patterns {', '.join(Pattern)}")
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from gateway.record.findings import Layer
+from gateway.terminology import hints
 from ml.clinical.exams import MEASURES
 from ml.errors import IsopterError
 
@@ -25,14 +26,14 @@ _SYNONYMS = {
     "eye": "laterality",
     "date": "examdate testdate visitdate datetime",
     "time": "examtime testtime",
-    "pattern": "testpattern",
+    "pattern": "testpattern fieldsize",
     "strategy": "teststrategy",
-    "md": "meandeviation",
+    "md": "meandeviation meandefect",
     "psd": "patternstandarddeviation",
     "vfi": "visualfieldindex",
     "duration_s": "duration testduration",
-    "false_positive_pct": "falsepositive falsepositives fp",
-    "false_negative_pct": "falsenegative falsenegatives fn",
+    "false_positive_pct": "falsepositive falsepositives falsepos falseposrate fp fpr",
+    "false_negative_pct": "falsenegative falsenegatives falseneg falsenegrate fn fnr",
     "fixation_loss_pct": "fixationloss fixationlosses fl",
     "acuity_logmar": "logmar",
     "stimulus_size": "stimulus",
@@ -57,6 +58,8 @@ class Header(Struct):
     points: dict[Layer, list[int | None]] = {}  # where point 1, point 2... are
     units: dict[str, str] = {}
     ignored: list[str] = []
+    unread: dict[str, int] = {}  # the places of those among them that are not remarks
+    defects: bool = False  # its MD is a mean defect
 
     def missing(self) -> list[str]:
         needed = ("patient_id", "eye", "age" if self.uwhvf else "date")
@@ -94,6 +97,10 @@ def read_header(cells: Sequence[str]) -> Header | None:
         else:
             header.places[name] = place
     header.ignored = [title for place, title in enumerate(titles) if title and place not in used]
+    if not uwhvf:
+        rest = ((title, place) for place, title in enumerate(titles) if title and place not in used)
+        header.unread = {title: place for title, place in rest if not hints.is_remark(title)}
+    header.defects = "md" in header.places and "defect" in titles[header.places["md"]].lower()
     return header
 
 

@@ -15,6 +15,7 @@ from zipfile import ZipFile, is_zipfile
 from gateway.formats.tables.columns import TableError
 
 _MOST_CELLS = 25_000_000
+_MOST_TEXT = 128 * 2**20  # of shared strings, which are all loaded before any sheet
 _DECLARED = re.compile(rb'dimension ref="(?:\w+:)?([A-Z]{1,3})([0-9]{1,7})"')
 _FILLED = re.compile(rb'[<:]c r="([A-Z]{1,3})([0-9]{1,7})"[^<>]*(?<!/)>')
 # The records of [MS-XLSB] 2.3: BrtRowHdr, BrtWsDim, and the cells from BrtCellRk to BrtFmlaError.
@@ -26,6 +27,8 @@ def check(path: Path) -> None:
         return
     with ZipFile(path) as archive:
         for name in archive.namelist():
+            if "sharedstrings" in name.lower() and archive.getinfo(name).file_size > _MOST_TEXT:
+                raise TableError(f"the workbook holds over {_MOST_TEXT >> 20} MiB of text; save it as CSV")
             if sheet := re.search(r"worksheets/[^/]+\.(xml|bin)$", name):
                 with archive.open(name) as part:
                     columns, rows = (_of_xml if sheet[1] == "xml" else _of_binary)(part)

@@ -1,10 +1,12 @@
 """A table as messages, one for each row. A first pass learns what no single row can tell."""
 
 import codecs
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import date, timedelta
 from enum import StrEnum
+from functools import lru_cache
 from pathlib import Path
 
 from msgspec import Struct
@@ -15,14 +17,17 @@ from gateway.formats.tables.columns import TableError
 from gateway.formats.tables.reader import Row, encode
 from gateway.formats.tables.rows import ONE_CELL_OVER, UWHVF, Notify, rows
 from gateway.formats.tables.sheets import Cells, sheets
-from gateway.record.findings import DEFAULT_PATTERN, Unreadable
+from gateway.record import field_scales, point_order
+from gateway.record.findings import DEFAULT_PATTERN, Layer, Unreadable
 from gateway.record.identity import birth_from_age
 from gateway.settings import Settings
 from gateway.terminology import synonyms
-from ml.clinical.exams import DAYS_PER_YEAR, MEASURES, Kind
+from ml.clinical.exams import DAYS_PER_YEAR, MEASURES, Eye, Kind
+from ml.clinical.grids import GRIDS, Pattern
 
 _PERCENTAGES = [name for name, measure in MEASURES.items() if measure.unit == "%"]
 _UWHVF_START = date(2000, 1, 3)
+_eyes = lru_cache(maxsize=256)(synonyms.eyes)
 Sheets = Callable[[], Iterable[tuple[str, Cells | None]]]
 
 
@@ -86,7 +91,12 @@ class _Survey:
         self._visits: list[tuple[tuple[str, str], str, str, int, int]] = []
         self._fractions: dict[str, str] = {}  # percentage columns, and a value of each that looks like one
         self._whole: set[str] = set()  # percentage columns with a value above 1
-        self._unknown: dict[str, set[str]] = {"strategy": set(), "sex": set()}
+        self._sexes: set[str] = set()
+        # One row may not show its order of points or its sign, where the table as a whole does.
+        self._sides: dict[tuple[Pattern, tuple[Eye, ...]], list[point_order.Side | None]] = defaultdict(list)
+        self._disordered: set[tuple[Pattern, tuple[Eye, ...]]] = set()
+        self._octopus_mds: list[float] = []
+        self._unsigned = False
         self._births: dict[tuple[str, str], date] = {}
         self._first_ages: dict[tuple[str, str], float] = {}
         self._repeats: set[int] = set()
@@ -98,9 +108,11 @@ class _Survey:
         for column, met in self._dates.items():
             if text := said.get(column):
                 met.setdefault(text, where)
-        for column, met_words in self._unknown.items():
-            if text := said.get(column):
-                met_words.add(text)
+        if text := said.get("sex"):
+            self._sexes.add(text)
+        if said:
+            with suppress(Unreadable):
+                self._add_field(row)
         for name in _PERCENTAGES:
             if name in said and name not in self._whole and (value := cells.decimal(said[name])):
                 if value > 1:
@@ -111,6 +123,15 @@ class _Survey:
         test = _test(row.kind(), row.cells["eye"], said.get("time"), said.get("pattern"))
         self._visits.append((_patient(row), said.get("date", ""), said.get("age", ""), test, content))
 
+    def _add_field(self, row: Row) -> None:
+        pattern, md = row.pattern(), row.cells.get("md")
+        if md and field_scales.is_octopus(pattern, row.cells.get("device")):
+            self._octopus_mds.append(cells.measure("md", md, "") or 0.0)
+        texts = row.points.get(Layer.SENSITIVITY, [])
+        if pattern and len(texts) >= len(GRIDS[pattern]) and not row.cells.get("blind_spot_x"):
+            points = tuple(map(cells.point, texts[: len(GRIDS[pattern])]))
+            self._sides[pattern, _eyes(row.cells["eye"])].append(point_order.blind_spot_side(pattern, points))
+
     def settle(self, notify: Notify) -> None:
         if not self._visits:
             raise TableError("the table has a header and no rows")
@@ -118,9 +139,10 @@ class _Survey:
         self._settle_dates()
         self._settle_percentages()
         self._settle_visits(notify)
-        for column, known in ("strategy", synonyms.strategy), ("sex", synonyms.sex):
-            if unknown := sorted(text for text in self._unknown[column] if known(text) is None):
-                notify(f"column {column}: not known, and read as not stated: {', '.join(unknown[:10])}")
+        if unknown := sorted(text for text in self._sexes if synonyms.sex(text) is None):
+            notify(f"column sex: not known, and read as not stated: {', '.join(unknown[:10])}")
+        self._disordered = {group for group, sides in self._sides.items() if point_order.mostly_nasal(sides)}
+        self._unsigned = field_scales.look_like_defects(self._octopus_mds)
 
     def complete(self, number: int, row: Row) -> None:
         patient = _patient(row)
@@ -129,6 +151,12 @@ class _Survey:
         if "date" not in row.cells:
             with suppress(Unreadable, KeyError):
                 row.cells["date"] = str(self._day(patient, "", row.cells["age"]))
+        if self._disordered and not row.fault and any(row.points.get(Layer.SENSITIVITY, ())):
+            pattern = row.pattern()
+            if pattern and (pattern, _eyes(row.cells["eye"])) in self._disordered:
+                row.fault = f"in most such fields of this table, {point_order.cause(pattern)}"
+                row.late_id = False
+        row.unsigned = self._unsigned
         row.date_order = self._order
         row.estimated_birth = None if row.cells.get("birth_date") else self._births.get(patient)
         row.repeat = number in self._repeats
@@ -220,4 +248,4 @@ def _test(kind: Kind | None, eye: str, time: str | None, pattern: str | None) ->
         clock = cells.clock(time) if time else None
     with suppress(Unreadable):
         grid = cells.pattern(pattern) if pattern and kind is Kind.FIELD else DEFAULT_PATTERN
-    return hash((synonyms.eyes(eye), clock, kind, grid))
+    return hash((_eyes(eye), clock, kind, grid))

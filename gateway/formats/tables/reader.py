@@ -1,6 +1,7 @@
 """One row of a table, from its stored form to facts."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import date, datetime, time
 from typing import TypeVar
 
@@ -25,7 +26,7 @@ from gateway.record.findings import (
 from gateway.record.identity import Authorities, Person, stable_id
 from gateway.record.messages import Problem, Reading
 from gateway.settings import Settings
-from gateway.terminology import synonyms, units
+from gateway.terminology import hints, synonyms, units
 from ml.clinical.exams import MEASURES, Exam, Eye, Kind
 from ml.clinical.grids import Pattern
 
@@ -48,6 +49,8 @@ class Row(Struct, omit_defaults=True, forbid_unknown_fields=True):
     partial: bool = False  # it lacks columns that the earlier row had, whose values stand
     fault: str = ""  # why its cells may be under the wrong titles
     late_id: bool = False  # its patient number comes after its eye or date, so it may have shifted unseen
+    unread: dict[str, str] = {}  # by title, the cells of other columns that may change what a field is
+    unsigned: bool = False  # the table's Octopus MDs look like mean defects
 
     def kind(self) -> Kind | None:
         if any(map(any, self.points.values())):
@@ -62,6 +65,14 @@ class Row(Struct, omit_defaults=True, forbid_unknown_fields=True):
             for number, text in enumerate(texts, 1)
         }
         return {name: _value(text) for name, text in texts.items() if text}
+
+    def pattern(self) -> Pattern | None:
+        """As far as it is plain to see. The reader says what is wrong with it."""
+        with suppress(Unreadable):
+            if text := self.cells.get("pattern"):
+                return cells.pattern(text)
+            return next((PATTERN_BY_SIZE.get(len(texts)) for texts in self.points.values()), None)
+        return None
 
     def measurements(self) -> list[tuple[str, float | str]]:
         return sorted(item for item in self.values().items() if item[0] not in DETAILS)
@@ -166,10 +177,16 @@ class _RowReader:
 
     def exam(self, findings: Findings) -> Exam | None:
         try:
-            return findings.exam()
+            exam = findings.exam()
         except Unreadable as error:
             self.problems.append(Problem("", str(error)))
             return None
+        for title, text in self.row.unread.items():
+            try:
+                hints.check_unread(exam, title, text)
+            except Unreadable as error:
+                self.refuse(title, f"{error}; give the column a title that Isopter reads, or remove it")
+        return None if self.problems else exam
 
     def person(self, day: date | None) -> Person:
         order = self.row.date_order
@@ -199,10 +216,14 @@ class _RowReader:
         # A pattern that was filled down a whole column does not make a field of an OCT row.
         if row.kind() is not Kind.FIELD:
             return
-        findings.strategy = self.take("strategy", synonyms.strategy)
+        findings.listed, findings.unsigned = any(map(any, row.points.values())), row.unsigned
         findings.pattern = self.take("pattern", cells.pattern)
         if row.cells.get("pattern") and findings.pattern is None:
             return
+        self.take(
+            "pattern", lambda text: findings.state_test(synonyms.named_test(text)._replace(pattern=None))
+        )
+        self.take("strategy", lambda text: findings.state_test(synonyms.stated_strategy(text)))
         for layer, texts in row.points.items():
             if any(texts):
                 self._points(findings, layer, texts)

@@ -10,7 +10,7 @@ from gateway.formats.tables.columns import Header, TableError, read_header
 from gateway.formats.tables.reader import Row
 from gateway.formats.tables.sheets import HEADER_WITHIN_ROWS, Cells
 from gateway.record.findings import Unreadable
-from gateway.terminology import synonyms, units
+from gateway.terminology import hints, synonyms, units
 from ml.clinical.exams import MEASURES
 
 Notify = Callable[[str], None]
@@ -111,6 +111,12 @@ def _take_units(header: Header, texts: list[str]) -> bool:
     return True
 
 
+def _negated(text: str) -> str:
+    if not re.match(r"[+-]?[0.,]*[1-9]", text):
+        return text
+    return text[1:] if text[0] == "-" else "-" + text.removeprefix("+")
+
+
 def _row(header: Header, texts: list[str]) -> Row:
     fault = ""
     # Every cell after a lost or stray separator sits under the wrong title.
@@ -124,6 +130,9 @@ def _row(header: Header, texts: list[str]) -> Row:
         layer: ["" if place is None else texts[place] for place in places]
         for layer, places in header.points.items()
     }
+    if header.defects:
+        row.cells["md"] = _negated(row.cells["md"])
+    row.unread = {t: texts[place] for t, place in header.unread.items() if hints.may_matter(t, texts[place])}
     if fault:
         row.late_id = header.places["patient_id"] > min(header.places["eye"], header.places.get("date", 99))
     if header.uwhvf:

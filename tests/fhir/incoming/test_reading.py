@@ -15,7 +15,7 @@ from gateway.record.facts import Status, Unread
 from gateway.record.findings import reading_order
 from gateway.record.messages import State
 from ml.clinical.exams import MEASURES, NOT_SEEN, Exam, Eye, Operation, Strategy
-from ml.clinical.grids import GRIDS, Pattern
+from ml.clinical.grids import BLIND_SPOT, GRIDS, Pattern
 from tests.support.fhir_input import (
     DCM,
     LOINC,
@@ -50,9 +50,13 @@ from tests.support.fhir_input import (
 @pytest.mark.parametrize("pattern", GRIDS)
 def test_isopter_reads_what_it_writes(pattern, eye):
     count = len(GRIDS[pattern])
-    values = {name: float(measure.high) for name, measure in MEASURES.items()} | {"fovea": NOT_SEEN}
+    values = {name: float(measure.high) for name, measure in MEASURES.items()} | {
+        "fovea": NOT_SEEN,
+        "md": -13,
+    }
+    del values["max_luminance"]
     sensitivity = (NOT_SEEN, None, *(float(n % 35) for n in range(count - 2)))
-    deviation = tuple(-n / 4 for n in range(count))
+    deviation = tuple(None if n in BLIND_SPOT[pattern] else -n / 4 for n in range(count))
     time = datetime.fromisoformat(WHEN)
     exam = Exam(eye, time.date(), time, values, pattern, sensitivity, deviation, Strategy.SITA_FASTER, "HFA3")
     (fact,) = read(msgspec.json.encode(observation("x", exam, Status.FINAL, mrn()))).facts

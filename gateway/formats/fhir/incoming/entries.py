@@ -7,6 +7,7 @@ from itertools import islice
 from urllib.parse import parse_qsl
 
 from msgspec import Raw, Struct
+from msgspec import field as field_named
 
 from gateway.formats.fhir.incoming.envelope import Request, Route, Withdrawals
 from gateway.formats.fhir.incoming.parsing import MAX_ENTRIES, Fault, Resource, check_shape, decode
@@ -54,8 +55,13 @@ class BundleEntry(Struct, rename="camel", gc=False):
 
 class Bundle(Struct, rename="camel"):
     resource_type: str
-    type: str = ""
+    # Any resource is first read as a Bundle, and a Device's type is not a string.
+    any_type: object = field_named(default="", name="type")
     entry: Raw = Raw(b"[]")
+
+    @property
+    def type(self) -> str:
+        return self.any_type if isinstance(self.any_type, str) else ""
 
 
 def entries_of(request: Request, original: bytes) -> tuple[str, list[Entry]]:

@@ -23,11 +23,11 @@ from gateway.formats.fhir.incoming.parsing import Fault, Resource
 from gateway.formats.fhir.incoming.patients import Patients
 from gateway.formats.fhir.incoming.references import References
 from gateway.record.facts import UNDATED, ExamReport, Status, Unread
-from gateway.record.findings import Findings, Unreadable
+from gateway.record.findings import Findings, Unreadable, under_title
 from gateway.record.identity import PatientId, Person, stable_id
 from gateway.record.partial_exams import assemble, makes_an_exam
 from gateway.terminology import codes
-from ml.clinical.exams import Eye, Kind
+from ml.clinical.exams import Exam, Eye, Kind
 
 
 class ExamReader:
@@ -146,11 +146,29 @@ class ExamReader:
         exams, clear = assemble(partials)
         if not clear:
             raise Fault("invalid", "the exam has two values for one measure or point")
+        self._check_unread(study, [exam for exam, _ in exams if exam.pattern])
         result = self.result(study)
         final = result.status is not Status.PRELIMINARY
         if not exams and final and result.meaning.study and not self.groups.ancestors(study, outside=True):
             cause = "the exam holds no MD, VFI, points or thickness under a code that Isopter knows"
             raise Fault("required", cause)
+
+    def _check_unread(self, study: Resource, fields: list[Exam]) -> None:
+        """A member with a local code may be of any of the study's fields, so it must fit at least one."""
+        family = self.groups.family(study)
+        for member in [*family[1:], *(other for one in family for other in self.groups.others.get(one, ()))]:
+            meaning = measurements.code_of(member.fields())
+            withdrawn = bytes(member.fields().get("status", b"")) in (b'"cancelled"', b'"entered-in-error"')
+            if meaning.known or meaning.study or withdrawn:
+                continue
+            faults = []
+            for field in fields:
+                try:
+                    measurements.check_unread(field, meaning.named, member.fields())
+                except Fault as fault:
+                    faults.append(fault)
+            if fields and len(faults) == len(fields):
+                raise Fault(faults[0].code, f"{member.where}: {faults[0]}")
 
     def _subject(self, resource: Resource, ancestors: list[Resource]) -> tuple[PatientId, Person | None]:
         named = list(filter(None, map(self._patients.subject, (resource, *ancestors))))
@@ -173,7 +191,9 @@ class ExamReader:
             findings.device = findings.device or above.device
             if findings.kind is Kind.FIELD:
                 findings.pattern = findings.pattern or above.pattern
-                findings.strategy = findings.strategy or above.strategy
+                findings.strategy = under_title(findings.strategy, above.strategy)
+                if size := above.values.get("stimulus_size"):
+                    findings.values = {"stimulus_size": size} | findings.values
         return findings
 
     def _eye_among(self, group: Resource) -> Eye | None:
@@ -227,4 +247,4 @@ class ExamReader:
 
 def _check_partial(findings: Findings) -> None:
     """Check it as a whole exam, though a partial result may hold no more than the test's pattern."""
-    msgspec.structs.replace(findings, values=findings.values or {"md": 0.0}).exam()
+    msgspec.structs.replace(findings, values={"duration_s": 0.0} | findings.values).exam()

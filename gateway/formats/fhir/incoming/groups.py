@@ -18,6 +18,8 @@ class Groups:
         self._parents: dict[Resource, list[Resource]] = defaultdict(list)
         self._about_eyes: dict[Resource, bool] = {}
         self.missing: dict[Resource, Fault] = {}  # for each group, the first member that cannot be had
+        # For each group about eyes, the members whose own codes show no eye exam.
+        self.others: dict[Resource, list[Resource]] = defaultdict(list)
 
     def about_eyes(self, resource: Resource, level: int = 0) -> bool:
         """Whether its own codes, or its members', show an eye exam."""
@@ -68,6 +70,8 @@ class Groups:
                 if member and self.about_eyes(member, level + 1):
                     members.append(member)
                     self._parents[member].append(group)
+                elif member and about_eyes and member.kind == "Observation":
+                    self.others[group].append(member)
             except Deleted:
                 continue
             except Fault as fault:

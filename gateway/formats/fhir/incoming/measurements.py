@@ -12,11 +12,10 @@ from msgspec import Raw
 from gateway.formats.fhir.incoming.elements import Concept, concept, eyes_named
 from gateway.formats.fhir.incoming.parsing import Fault, Fields, cached_element, decode, validated
 from gateway.formats.fhir.terms import DEFINITIONS
-from gateway.record.findings import Findings, Layer, TestedPlace, Unreadable
+from gateway.record.findings import UNSEEN, Findings, Layer, NamedTest, TestedPlace, Unreadable
 from gateway.terminology import codes, hints, synonyms, units
 from gateway.terminology.codes import Code
-from ml.clinical.exams import NOT_SEEN, Eye, Points, Strategy
-from ml.clinical.grids import Pattern
+from ml.clinical.exams import Exam, Eye, Points
 
 KNOWN = frozenset({*codes.MEASURE_CODES, *codes.LAYERS, codes.EYE, codes.PATTERN, codes.STRATEGY})
 _OTHER_PATTERNS = {Code(codes.DCM, "111803"): "60-4", Code(codes.DCM, "111804"): "macula"}
@@ -72,7 +71,9 @@ def components(fields: Fields) -> list[Fields]:
     return decode(fields.get("component", b"[]"), list[Fields], "component")
 
 
-def add_components(findings: Findings, parts: list[Fields]) -> None:
+def add_components(findings: Findings, parts: list[Fields]) -> list[tuple[int, Concept, Fields]]:
+    """Returns those under codes that Isopter does not know, for `check_unread`."""
+    unread = []
     points: dict[Layer, tuple[list[TestedPlace], list[float | None]]] = {layer: ([], []) for layer in Layer}
     for index, part in enumerate(parts):
         try:
@@ -81,12 +82,13 @@ def add_components(findings: Findings, parts: list[Fields]) -> None:
             if meaning.known is None:
                 if place or any(code.system == codes.OURS for code in meaning.named.codes):
                     raise Fault("code-invalid", f"{str(meaning.named)!r} is none of Isopter's codes", "code")
+                unread.append((index, meaning.named, part))
                 continue
             value = _component_value(msgspec.json.encode(part))
             if meaning.layer and place:
                 places, values = points[meaning.layer]
                 places.append(place)
-                values.append(_point(value, meaning.layer))
+                values.append(_point(value))
             else:
                 add(findings, meaning, place, value)
         except Unreadable as error:
@@ -94,6 +96,27 @@ def add_components(findings: Findings, parts: list[Fields]) -> None:
     for layer, (places, values) in points.items():
         if places:
             findings.add_points(layer, places, values)
+    return unread
+
+
+def check_unread(field: Exam | Findings, named: Concept, fields: Fields) -> None:
+    """Hold the field if a value under a local code may change what it is."""
+    if hints.is_remark(title := str(named)):
+        return
+    values = msgspec.json.encode({name: raw for name, raw in fields.items() if name.startswith("value")})
+    try:
+        value = _component_value(values)
+    except Unreadable:
+        return
+    words = [value.text or "", *(value.named.texts if value.named else ())]
+    if value.named:
+        words += filter(None, named_test(value.named, in_words=False)[:2])
+        words = words if any(words) else [str(value.named)]
+    words += [f"{number:g}" for number in (value.number, *(value.ratio or ())) if number is not None]
+    try:
+        hints.check_unread(field, title, " ".join(dict.fromkeys(filter(None, words))))
+    except Unreadable as cause:
+        raise Fault("code-invalid", f"{cause}; send it under a code that Isopter knows", "code") from None
 
 
 def add(findings: Findings, meaning: CodeMeaning, place: TestedPlace | None, value: Value) -> None:
@@ -101,7 +124,7 @@ def add(findings: Findings, meaning: CodeMeaning, place: TestedPlace | None, val
         return
     named = value.named or Concept(texts=(value.text or "",))
     if meaning.layer and place:
-        findings.add_points(meaning.layer, [place], [_point(value, meaning.layer)])
+        findings.add_points(meaning.layer, [place], [_point(value)])
     elif meaning.layer and value.series:
         findings.add_printout(meaning.layer, value.series)
     elif meaning.layer:
@@ -110,32 +133,29 @@ def add(findings: Findings, meaning: CodeMeaning, place: TestedPlace | None, val
         for eye in eyes_named(named):
             findings.state_eye(eye)
     elif meaning.known == codes.PATTERN:
-        if not describe(findings, named, in_words=True)[0]:
+        if not describe(findings, named, in_words=True).pattern:
             raise Unreadable(f"{str(named)!r} is not a known test pattern")
     elif meaning.known == codes.STRATEGY:
-        describe(findings, named, in_words=True)
+        if not describe(findings, named, in_words=True).strategy:
+            synonyms.stated_strategy(str(named))
     else:
         _measure(findings, meaning, meaning.known, value)
 
 
-def named_test(named: Concept, in_words: bool) -> tuple[Pattern | None, Strategy | None]:
+def named_test(named: Concept, in_words: bool) -> NamedTest:
     for code in named.codes:
         if code in _OTHER_PATTERNS:
             raise Unreadable(f"Isopter does not read the {_OTHER_PATTERNS[code]} pattern")
     texts = (*named.texts, *(code.code for code in named.codes if code.system not in codes.URIS))
-    patterns = [*map(codes.PATTERNS.get, named.codes), *map(synonyms.pattern, texts if in_words else ())]
-    strategies = [*map(codes.STRATEGIES.get, named.codes), *map(synonyms.strategy, texts if in_words else ())]
-    return next(filter(None, patterns), None), next(filter(None, strategies), None)
+    return codes.named_test(named.codes, map(synonyms.named_test, texts if in_words else ()))
 
 
-def describe(findings: Findings, named: Concept, in_words: bool) -> tuple[Pattern | None, Strategy | None]:
-    """State the pattern and the strategy that a concept names."""
-    pattern, strategy = named_test(named, in_words)
-    for known, stated in (findings.pattern, pattern), (findings.strategy, strategy):
-        if known and stated and known != stated:
-            raise Unreadable(f"the exam is named both {known} and {stated}")
-    findings.pattern, findings.strategy = findings.pattern or pattern, findings.strategy or strategy
-    return pattern, strategy
+def describe(findings: Findings, named: Concept, in_words: bool) -> NamedTest:
+    """State the pattern, strategy and stimulus size that a concept names."""
+    for text in named.texts if in_words else ():
+        synonyms.one_test(text)
+    findings.state_test(test := named_test(named, in_words))
+    return test
 
 
 def sides(meaning: CodeMeaning) -> set[Eye]:
@@ -147,6 +167,8 @@ def _measure(findings: Findings, meaning: CodeMeaning, code: Code, value: Value)
     name = codes.MEASURE_CODES[code][0]
     for eye in sides(meaning):
         findings.state_eye(eye)
+    if name == "md" and any(map(hints.names_a_defect, meaning.named.texts)):
+        raise Unreadable("a mean defect is positive for loss; send a mean deviation, which is negative")
     unit = value.unit or units.implied_unit(code)
     number: float | None
     if value.comparator:
@@ -156,19 +178,21 @@ def _measure(findings: Findings, meaning: CodeMeaning, code: Code, value: Value)
     elif value.ratio:
         number = units.ratio(name, *value.ratio)
     elif value.text or value.named:
-        number = units.parse(name, value.text or str(value.named), unit)
+        said = value.named or Concept()
+        coded = (one.code for one in said.codes if one.code in units.LOW_VISION_CODES)
+        number = units.parse(name, value.text or next(coded, str(said)), unit)
     else:
         raise Unreadable("the value must be a Quantity with a number, a Ratio, an integer or a string")
     if number is not None:
         findings.combine(name, number)
 
 
-def _point(value: Value, layer: Layer) -> float | None:
+def _point(value: Value) -> float | None:
     units.require_decibels(value.unit)
     if value.comparator:
-        if (value.comparator, value.number, layer) != ("<", 0, Layer.SENSITIVITY):
-            raise Unreadable("only a sensitivity of <0 may have a comparator")
-        return NOT_SEEN
+        if (value.comparator, value.number) != ("<", 0):
+            raise Unreadable("only a point of <0 may have a comparator")
+        return UNSEEN
     if value.number is None and value != Value() and value.text is None:
         raise Unreadable("a point's value must be a Quantity with a number, an integer or a string")
     return value.number if value.text is None else units.point(value.text)
@@ -200,7 +224,7 @@ def _series(sampled: SampledData) -> Points:
     """E was not measured, and L was below the device's range."""
     units.require_decibels(sampled.origin.code or sampled.origin.unit or "")
     origin, factor = float(sampled.origin.value or 0), float(sampled.factor or 1)
-    marks = {"E": None, "L": NOT_SEEN}
+    marks = {"E": None, "L": UNSEEN}
     items = (sampled.data or "").split(maxsplit=500)
     return tuple(marks[item] if item in marks else origin + factor * units.number(item) for item in items)
 

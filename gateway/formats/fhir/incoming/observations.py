@@ -12,12 +12,20 @@ from fhir.resources.R4B.reference import Reference
 from msgspec import Struct
 
 from gateway.formats.fhir.incoming import measurements
-from gateway.formats.fhir.incoming.elements import concept, eyes_at, eyes_named, eyes_of, moment, plain
+from gateway.formats.fhir.incoming.elements import (
+    Concept,
+    concept,
+    eyes_at,
+    eyes_named,
+    eyes_of,
+    moment,
+    plain,
+)
 from gateway.formats.fhir.incoming.measurements import CodeMeaning
 from gateway.formats.fhir.incoming.parsing import Fault, Fields, Resource, decode, validated
 from gateway.formats.fhir.incoming.references import References
 from gateway.record.facts import Status
-from gateway.record.findings import Findings, Unreadable
+from gateway.record.findings import Findings, Unreadable, under_title
 from gateway.terminology import codes, synonyms
 from ml.clinical.exams import Eye, Kind
 
@@ -38,6 +46,7 @@ class ParsedResult(Struct):
     issued: datetime | None
     both_eyes: bool = False  # a report or panel may cover both, and leave the eye to its members
     per_eye: list[Resource] = []  # one for each eye, where its components' codes name both
+    unread: list[tuple[int, Concept, Fields]] = []  # its components with local codes
 
 
 class _Link(Struct):
@@ -102,6 +111,11 @@ def read(resource: Resource, references: References, zone: ZoneInfo | None) -> P
         if model:
             _read_observation(result, model, resource, fields, references)
         _read_title(result)
+        for index, named, part in result.unread:
+            try:
+                measurements.check_unread(result.findings, named, part)
+            except Unreadable as error:
+                raise Fault.of(error, f"component[{index}]") from None
     except Unreadable:
         # A result is often withdrawn because it makes no sense.
         if result.status not in (None, Status.WITHDRAWN):
@@ -133,7 +147,7 @@ def _read_observation(
         measurements.add(findings, result.meaning, place, value)
     except Unreadable as error:
         raise Fault.of(error, "value") from None
-    measurements.add_components(findings, measurements.components(fields))
+    result.unread = measurements.add_components(findings, measurements.components(fields))
     if _may_be_a_field(result):
         measurements.describe(findings, concept(model.method), in_words=True)
 
@@ -159,8 +173,11 @@ def _read_title(result: ParsedResult) -> None:
     findings, named = result.findings, result.meaning.named
     if _may_be_a_field(result):
         measurements.describe(findings, named, in_words=False)
-        pattern, strategy = measurements.named_test(named, in_words=True)
-        findings.pattern, findings.strategy = findings.pattern or pattern, findings.strategy or strategy
+        pattern, strategy, size = measurements.named_test(named, in_words=True)
+        findings.pattern = findings.pattern or pattern
+        findings.strategy = under_title(findings.strategy, strategy)
+        if size:
+            findings.values.setdefault("stimulus_size", size)
     eyes: set[Eye] = set().union(*map(synonyms.eyes, named.texts))
     if len(eyes) == 1 and not result.both_eyes:
         findings.state_eye(eyes.pop())

@@ -3,10 +3,11 @@
 from zoneinfo import ZoneInfo
 
 from fhir.resources.R4B.procedure import Procedure as FhirProcedure
+from msgspec import Raw
 
 from gateway.formats.fhir.incoming import measurements
-from gateway.formats.fhir.incoming.elements import business_identifier, eyes_at, moment
-from gateway.formats.fhir.incoming.parsing import Fault, Resource, validated
+from gateway.formats.fhir.incoming.elements import business_identifier, eyes_at, eyes_named, moment
+from gateway.formats.fhir.incoming.parsing import Fault, Resource, decode, validated
 from gateway.formats.fhir.incoming.patients import Patients
 from gateway.formats.fhir.incoming.references import References
 from gateway.record.facts import UNDATED, Procedure
@@ -20,8 +21,13 @@ _UNDONE = "not-done", "entered-in-error"
 
 def operation(resource: Resource) -> Operation | None:
     named = measurements.meaning_of(resource.fields().get("code", b"{}")).named
-    found = {synonyms.operation_coded(code.code) for code in named.codes}
+    found = set(map(synonyms.operation_coded, named.codes))
     found.update(map(synonyms.operation, named.texts))
+    # Some names, such as SLT, are of an operation only if its site is an eye.
+    if not any(found) and any(synonyms.operation(f"{text} eye") for text in named.texts):
+        sites = decode(resource.fields().get("bodySite", b"[]"), list[Raw], "bodySite")
+        if any(eyes_named(measurements.meaning_of(site).named) for site in sites):
+            found.update(synonyms.operation(f"{text} eye") for text in named.texts)
     return next((kind for kind in Operation if kind in found), None)
 
 
