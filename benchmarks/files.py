@@ -62,7 +62,9 @@ def exams(count: int, one_eye: bool) -> Iterator[tuple[str, Exam]]:
     for number in range(count):
         visit, patient = divmod(number, patients)
         values = {"md": round(noise.uniform(-12, 1), 2), "psd": round(noise.uniform(1, 9), 2)}
-        points = tuple(map(float, noise.choices(range(-1, 36), k=54)))
+        # Points that contradicted the MD would be held.
+        level = round(30 + values["md"])
+        points = tuple(map(float, noise.choices(range(level - 5, level + 6), k=54)))
         day = date(2010, 1, 1) + timedelta(visit // 2 * 365 + patient % 300)
         eye = list(Eye)[visit % 2]
         if one_eye:
