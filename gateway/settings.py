@@ -16,7 +16,7 @@ S = TypeVar("S", bound="Section")
 
 def environment() -> dict[str, str]:
     """The ISOPTER_* variables, named as fields are: ISOPTER_DATA_DIR is `data_dir`."""
-    variables = {name.lower(): value for name, value in os.environ.items()}
+    variables = {name.lower(): value for name, value in os.environ.items() if value}
     return {name.removeprefix("isopter_"): v for name, v in variables.items() if name.startswith("isopter_")}
 
 

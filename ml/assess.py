@@ -21,7 +21,7 @@ from ml.verdict.rules import Evidence
 # Enough to spread the fixed cost of a pass. More gains a CPU nothing, and takes memory.
 EYES_AT_ONCE = {"cpu": 256, "cuda": 8192}
 # A model whose folder is missing fails here, at import.
-_RESULTS = {model: import_module(f"ml.models.{model.field}.result").result for model in Model}
+_RESULTS = {model: import_module(f"ml.models.{model.key}.result").result for model in Model}
 
 
 def _assessment(eye: Evidence, bundle: ModelBundle) -> Assessment:

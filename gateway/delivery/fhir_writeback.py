@@ -14,7 +14,7 @@ import msgspec
 from pydantic import Field
 
 from gateway.delivery import write_plan
-from gateway.delivery.patient_matching import Match, find_patients
+from gateway.delivery.patient_matching import PatientMatch, find_patients
 from gateway.delivery.sender import Due
 from gateway.delivery.write_plan import Remote, WritePlan, tagged
 from gateway.fhir_client import transactions
@@ -195,17 +195,19 @@ class WriteBack:
                     raise Unavailable(str(outage), outage.retry_after) from None
                 self._devices.add(bundle)
 
-    def _match(self, current: Mapping[str, Version], only_new: Json) -> dict[PatientId, Match]:
+    def _match(self, current: Mapping[str, Version], only_new: Json) -> dict[PatientId, PatientMatch]:
         found = [version.result for version in current.values()]
         matches = find_patients(self._client, self._authorities, {result.patient for result in found})
-        missing = {r.patient for r in found if not r.withdrawn and matches[r.patient] == Match([], False)}
+        missing = {
+            r.patient for r in found if not r.withdrawn and matches[r.patient] == PatientMatch([], False)
+        }
         if missing and self._own.fhir_create_patients and self._models:
             ids = search.Criterion("id", [who.id for who in missing])
             rows = search.registered(self._db, [ids], [], None, len(missing))
             new = [tagged(resources.patient(row.who, row.person, self._authorities)) for row in rows]
             # Under an id of our own, since two conditional creates at once can make two Patients.
             transactions.write(self._client, [put(f"Patient/{p['id']}", p, None, only_new) for p in new])
-            matches |= {row.who: Match([row.who.id], False) for row in rows}
+            matches |= {row.who: PatientMatch([row.who.id], False) for row in rows}
         return matches
 
     def _charts(self, current: Mapping[str, Version], known: Mapping[str, Remote]) -> dict[str, Chart]:

@@ -15,7 +15,7 @@ from gateway.runtime.outbound import Unavailable
 _MOST_PAGES = 10
 
 
-class Match(NamedTuple):
+class PatientMatch(NamedTuple):
     ids: list[str]
     replaced: bool  # a Patient has the identifier, but was merged into another
 
@@ -33,7 +33,7 @@ class Match(NamedTuple):
 
 def find_patients(
     client: Client, authorities: Authorities, who: Collection[PatientId]
-) -> dict[PatientId, Match]:
+) -> dict[PatientId, PatientMatch]:
     identifiers = {one: patient_identifier(one, authorities) for one in who}
     wanted = {(named["system"], named["value"]): one for one, named in identifiers.items()}
     tokens = ",".join(search_token(system, value) for system, value in wanted)
@@ -50,4 +50,4 @@ def find_patients(
             for identifier in identifiers_of(patient) if patient.get("resourceType") == "Patient" else ():
                 if one := wanted.get(identifier):
                     replaced.add(one) if retired else ids[one].add(patient["id"])
-    return {one: Match(sorted(ids[one]), one in replaced) for one in who}
+    return {one: PatientMatch(sorted(ids[one]), one in replaced) for one in who}

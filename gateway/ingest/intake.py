@@ -18,7 +18,9 @@ from gateway.store import record
 from gateway.store.database import Database, StoreUnavailable
 from gateway.store.group_commit import Group, GroupCommit
 
-_WORTH_STARTING = 8  # this many can be stored while the rest of what has arrived is read
+_EARLY_COMMIT_AT = (
+    8  # once this many messages wait, their commit starts while later ones are still being read
+)
 _REPORT_SECONDS = 0.02
 
 
@@ -43,7 +45,7 @@ class Intake(GroupCommit[Arrival, Receipt]):
 
     def submit(self, item: Arrival) -> asyncio.Future[Receipt]:
         stored = super().submit(item)
-        if len(self._waiting) == _WORTH_STARTING:
+        if len(self._waiting) == _EARLY_COMMIT_AT:
             self._start()
         return stored
 

@@ -100,7 +100,7 @@ class Baseline(Decision, frozen=True, kw_only=True, tag="baseline"):
 class Review(Decision, frozen=True, kw_only=True, tag="review"):
     eye: Eye
     agrees: bool
-    flags: frozenset[FlagCode]  # the picture that was reviewed; a new flag opens the review again
+    flags: frozenset[FlagCode]  # those that the clinician saw; a new one opens the review again
     priorities: dict[FlagCode, Priority] | None = None  # what each of those called for
     md: float | None = None  # the modelled one, where the result had no measured MD
     measured_md: float | None = None

@@ -178,7 +178,7 @@ def _searchable(result: Result) -> dict[str, Any]:
     }
     for model in Model:
         risk = None if result.withdrawn else found.risk(model)
-        row[model.field], row[f"{model.field}_level"] = risk and risk.probability, risk and str(risk.level)
+        row[model.key], row[f"{model.key}_level"] = risk and risk.probability, risk and str(risk.level)
     return row
 
 

@@ -142,7 +142,7 @@ eyes = Table(
     Column("md_slope", Double),
     Column("modelled_md", Double),
     Column("md_rate", Double),
-    *(c for m in Model for c in (Column(m.field, Double), Column(f"{m.field}_level", Text))),
+    *(c for m in Model for c in (Column(m.key, Double), Column(f"{m.key}_level", Text))),
     Column("preliminary", Boolean, nullable=False),  # of the central field
     Column("needs_10_2", Boolean, nullable=False),
     Column("flags", Text, nullable=False),  # " progression too-few-tests "
@@ -150,7 +150,7 @@ eyes = Table(
     Column("focus", Text),  # the model whose result the Task points to
     Column("urgency", Double, nullable=False, index=True),  # the worklist's order, highest first
     # For _sort=probability.
-    *(Index(f"eyes_by_{model.field}", model.field, "id") for model in Model),
+    *(Index(f"eyes_by_{model.key}", model.key, "id") for model in Model),
 )
 
 results = Table(

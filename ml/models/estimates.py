@@ -80,6 +80,10 @@ class Estimates(NamedTuple):
     former: "Estimates | None"
 
 
+if _missing := {model.key for model in Model} - (set(Predictions._fields) & set(Estimates._fields)):
+    raise ImportError(f"Predictions and Estimates need a field for each model, and lack {_missing}.")
+
+
 def estimate(
     selections: list[Selection], batch: Batch, bundle: ModelBundle, horizons: Sequence[float]
 ) -> list[Estimates]:
@@ -132,7 +136,7 @@ def estimate(
         "former": _alone(selections, [chosen.former for chosen in selections], bundle),
     }
     for model in Model:
-        arrays[model.field] = arrays[model.field].clip(LEAST_CHANCE, model.spec.most_certain)
+        arrays[model.key] = arrays[model.key].clip(LEAST_CHANCE, model.spec.most_certain)
     for name in set(Estimates._fields) - columns.keys():
         if (values := arrays[name]).ndim > 1:
             columns[name] = starmap(Interval, _rounded(values, 2))

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ml.models import trend
 from ml.models.encode import Batch
-from ml.models.field_features import Points
+from ml.models.field_features import PointFeatures
 from ml.models.series import Line, Series, sent
-from ml.models.trend import Evidence, Posterior
+from ml.models.trend import Posterior, TrendInputs
 
 # The eye's features come in these groups, in this order, so that a result can be laid at a group's door.
 GROUPS = {"schedule": 6, "age": 2, "damage": 16, "trend": 24, "fluctuation": 4}
@@ -29,7 +29,7 @@ class Observed(NamedTuple):
     indices: Tensor  # (tests, 3) MD, PSD, VFI
     psd: Line
     vfi: Line
-    evidence: Evidence
+    evidence: TrendInputs
     level_shift: Tensor
 
 
@@ -49,7 +49,7 @@ def observe(batch: Batch, device_md_offset: Tensor) -> Observed:
     )
 
 
-def eye_features(seen: Observed, posterior: Posterior, points: Points) -> Tensor:
+def eye_features(seen: Observed, posterior: Posterior, points: PointFeatures) -> Tensor:
     """(eyes, EYE_FEATURES)"""
     md, psd, series = seen.evidence.md, seen.psd, seen.tests
     centred = (seen.indices[:, :2] - torch.stack([md.mean, psd.mean], 1)[series.eye]).nan_to_num()
@@ -89,7 +89,7 @@ def _robust_fits(series: Series, values: Tensor) -> Tensor:
     ).flatten(1)
 
 
-def change_features(seen: Observed, posterior: Posterior, points: Points) -> Tensor:
+def change_features(seen: Observed, posterior: Posterior, points: PointFeatures) -> Tensor:
     """(eyes, CHANGE_FEATURES): for the network that only simulated eyes teach."""
     rnfl = seen.evidence.rnfl
     error = (trend.RNFL_NOISE_UM**2 / (rnfl.spread + 1e-9) + 0.3).sqrt()

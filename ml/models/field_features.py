@@ -21,7 +21,7 @@ CENTRAL_FEATURES, CENTRAL_EYE_FEATURES = 21, len(WIDE) + 4
 _TD_RANGE_DB = (-38, 12)
 
 
-class Points(NamedTuple):
+class PointFeatures(NamedTuple):
     """An eye without points has the values of a normal field that was tested no times."""
 
     features: Tensor  # (eyes, 52, POINT_FEATURES)
@@ -97,7 +97,7 @@ class Geometry(nn.Module):
             line[0] + line[1] * (age.nan_to_num(REFERENCE_AGE).clamp(ADULT_AGE, 110) - REFERENCE_AGE)[:, None]
         )
 
-    def points(self, batch: Batch, age: Tensor) -> Points:
+    def points(self, batch: Batch, age: Tensor) -> PointFeatures:
         eye, years, td, measured = (sent(column, age) for column in batch.fields)
         td, series, normal = td.clamp(*_TD_RANGE_DB), Series(eye, years, len(age)), self.normal(age)
         tests, last_years = series.tests[:, None].to(age), series.back(series.years, 0)
@@ -138,7 +138,7 @@ class Geometry(nn.Module):
         trend = [slope.mean(1) * 2, height_rate * 2, (last - recent).mean(1), (common.moment * pinned)[:, 0]]
         trend += [z.clamp(max=0).square().mean(1), z.clamp(min=0).square().mean(1)]
         trend += [clustered.amin(1) / 4, clustered.amax(1) / 4, (slope * (1 - seeing)).mean(1)]
-        return Points(
+        return PointFeatures(
             features=features.permute(1, 2, 0),
             recent=recent,
             last=last,
@@ -155,7 +155,7 @@ class Geometry(nn.Module):
             fluctuation=[ratio[:, 0].log() * 3],
         )
 
-    def central(self, batch: Batch, points: Points, rate: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def central(self, batch: Batch, points: PointFeatures, rate: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Features of each 10-2 place and of the eye, and a first guess at each place's deviation."""
         recent, has_wide = points.recent, points.tests.clamp(max=1)[:, None]
         own = sent(batch.eyes.central_td, rate).clamp(*_TD_RANGE_DB)

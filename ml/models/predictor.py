@@ -11,7 +11,7 @@ from ml.models import features
 from ml.models.central_field.networks import CentralInputs, CentralNet
 from ml.models.encode import Batch
 from ml.models.features import GROUPS, Observed
-from ml.models.field_features import Geometry, Points
+from ml.models.field_features import Geometry, PointFeatures
 from ml.models.inputs import Inputs
 from ml.models.progression.networks import ChangeNet, ForecastNet, MdNet
 from ml.models.rapid_worsening.networks import RapidNet
@@ -78,7 +78,7 @@ class Predictor(nn.Module):
     def observe(self, batch: Batch) -> Observed:
         return features.observe(batch, self.device_md_offset)
 
-    def read(self, batch: Batch, seen: Observed) -> tuple[Posterior, Points, Inputs]:
+    def read(self, batch: Batch, seen: Observed) -> tuple[Posterior, PointFeatures, Inputs]:
         posterior, points = self.trend(seen.evidence), self.geometry.points(batch, seen.age)
         inputs = Inputs(
             eye=features.eye_features(seen, posterior, points),
@@ -94,7 +94,9 @@ class Predictor(nn.Module):
         )
         return posterior, points, inputs
 
-    def read_central(self, batch: Batch, seen: Observed, points: Points, rate: Tensor) -> CentralInputs:
+    def read_central(
+        self, batch: Batch, seen: Observed, points: PointFeatures, rate: Tensor
+    ) -> CentralInputs:
         places, whole, guess = self.geometry.central(batch, points, rate)
         return CentralInputs(places, whole, guess + self.geometry.normal(seen.age, central=True))
 

@@ -29,7 +29,7 @@ _CONTEXT_SCALES = ((16.0, 5.0), (540.0, 35.0), (0.1, 0.2), (0.7, 0.15), (70.0, 1
 _COMPONENTS = 4
 
 
-class Evidence(NamedTuple):
+class TrendInputs(NamedTuple):
     """What the model needs of each eye. None of it depends on a weight."""
 
     md: Line
@@ -57,6 +57,7 @@ def _bend(series: Series, md: Tensor, line: Line) -> Tensor:
     """Least squares for a change of rate RECENT_YEARS ago, or earlier if two tests do not follow that."""
     knee = series.back(series.years, 2).clamp(max=-RECENT_YEARS)
     since = (series.years - knee[series.eye]).clamp(min=0)
+    # The hinge is the regressor for a change of rate: zero before the knee, and the years since it afterwards.
     hinge = series.line(since).column(0)
     # The part of the hinge that a straight line cannot mimic.
     cross = series.total((since - hinge.mean[series.eye, None]) * md)[:, 0] - hinge.slope() * line.moment
@@ -69,7 +70,7 @@ def _bend(series: Series, md: Tensor, line: Line) -> Tensor:
 
 def evidence(
     series: Series, md: Tensor, psd: Line, age: Tensor, context: Tensor, rnfl: Line, level_shift: Tensor
-) -> Evidence:
+) -> TrendInputs:
     """`level_shift` moves a device's MD onto our norms, for judging damage only."""
     line = series.line(md).column(0)
     # Without a field, damage is judged from the scan, and without that it is the usual.
@@ -82,7 +83,7 @@ def evidence(
     usual, spread = sent(_CONTEXT_SCALES, md).T
     context = torch.cat([context, torch.where(rnfl.tests > 0, rnfl.mean, torch.nan)[:, None]], 1)
     standard = ((context - usual) / spread).nan_to_num().clamp(-3, 3)
-    return Evidence(line, torch.stack(covariates, 1), standard, rnfl, _bend(series, md, line))
+    return TrendInputs(line, torch.stack(covariates, 1), standard, rnfl, _bend(series, md, line))
 
 
 def _student(squares: Tensor, tests: Tensor, shape: Tensor, scale: Tensor) -> Tensor:
@@ -142,7 +143,7 @@ class Trend(Widened):
         squares = md.squares[:, None] - 2 * md.moment[:, None] * rates + md.spread[:, None] * rates**2
         return _student(squares, md.tests, shape, scale)
 
-    def log_evidence(self, seen: Evidence) -> Tensor:
+    def log_evidence(self, seen: TrendInputs) -> Tensor:
         """What training maximises: the chance of each eye's series, whatever its rate and noise."""
         prior, shape, scale = self.priors(seen.covariates)
         joint = (prior + self._tilt(seen.context)).log_softmax(1) + self._likelihood(seen.md, shape, scale)
@@ -166,7 +167,7 @@ class Trend(Widened):
         short = (below.gather(1, cell) - wanted) / mass.gather(1, cell)
         return self.edges[cell + 1] - short * self.edges.diff()[cell]
 
-    def _changes(self, seen: Evidence, shape: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    def _changes(self, seen: TrendInputs, shape: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         """The sizes that a change of rate may have, and their posterior mass. The first is no change."""
         information, cross, _, _, testable = seen.bend.T
         sizes = self.bends
@@ -176,7 +177,7 @@ class Trend(Widened):
         likelihood = _student(squares + information[:, None] * sizes**2, seen.md.tests - 1, shape, scale)
         return sizes, torch.where(testable[:, None] > 0, (prior + likelihood).softmax(1), sizes == 0)
 
-    def forward(self, seen: Evidence) -> Posterior:
+    def forward(self, seen: TrendInputs) -> Posterior:
         md = seen.md
         prior, shape, scale = self.priors(seen.covariates)
         from_fields = prior + self._likelihood(md, shape, scale)

@@ -181,7 +181,7 @@ class Assessment(Struct, frozen=True, kw_only=True):
         )
 
     def risk(self, model: Model) -> Risk | CentralField | None:
-        risk: Risk | CentralField | None = getattr(self, model.field)
+        risk: Risk | CentralField | None = getattr(self, model.key)
         return risk
 
     def is_preliminary(self, model: Model) -> bool:
@@ -212,5 +212,5 @@ class Assessment(Struct, frozen=True, kw_only=True):
         return self.md_rate if self.fields_used > 1 else None
 
 
-if _missing := {model.field for model in Model} - set(Assessment.__struct_fields__):
+if _missing := {model.key for model in Model} - set(Assessment.__struct_fields__):
     raise ImportError(f"Assessment needs a field for each model, and lacks {_missing}.")

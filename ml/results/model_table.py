@@ -73,7 +73,7 @@ class Model(StrEnum):
     # fmt: on
 
     @property
-    def field(self) -> str:
+    def key(self) -> str:
         """The name of its folder in ml/models, of its field in Assessment and of its column in the store."""
         return self.name.lower()
 

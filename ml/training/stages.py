@@ -11,7 +11,7 @@ from ml.models.inputs import Inputs
 from ml.models.places import WIDE
 from ml.models.predictor import Predictor
 from ml.models.rapid_worsening.networks import MEMBERS
-from ml.models.trend import Evidence
+from ml.models.trend import TrendInputs
 from ml.results.model_table import RAPID_DB_PER_YEAR
 from ml.training.fit import Trainer, log_loss, pinball, rows, sampler
 from ml.training.split import FOLDS
@@ -28,7 +28,7 @@ _CENTRAL_DIET = {
 }
 
 
-def fit_trend(trainer: Trainer, predictor: Predictor, seen: Evidence, weights: Tensor) -> None:
+def fit_trend(trainer: Trainer, predictor: Predictor, seen: TrendInputs, weights: Tensor) -> None:
     trend = predictor.trend
     seen = seen._replace(context=torch.zeros_like(seen.context))
     priors = [weight for weight in trend.parameters() if weight is not trend.tilt]
@@ -41,7 +41,7 @@ def fit_trend(trainer: Trainer, predictor: Predictor, seen: Evidence, weights: T
     trainer.run("Rate of MD", priors, loss, 250, 0.03)
 
 
-def fit_tilt(trainer: Trainer, predictor: Predictor, seen: Evidence) -> None:
+def fit_tilt(trainer: Trainer, predictor: Predictor, seen: TrendInputs) -> None:
     """IOP and the like are compared only among eyes that have them: being recorded says nothing."""
     known = seen.context != 0
     usual = seen.context.sum(0) / known.sum(0).clamp(min=1)

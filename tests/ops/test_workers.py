@@ -87,6 +87,8 @@ def test_a_broker_over_tls_must_show_a_trusted_certificate(tmp_path):
 
 def test_the_gateway_keeps_trying_to_start_its_worker(monkeypatch, settings, tmp_path):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
+    # A logger that an earlier test used keeps its processors, and would not be captured.
+    monkeypatch.setattr("gateway.runtime.supervisor.log", structlog.get_logger())
 
     async def supervise():
         async with EmbeddedWorker(settings), asyncio.timeout(30):

@@ -1,4 +1,7 @@
-"""Searching eyes' results, and their earlier versions."""
+"""Searching the parts of eyes' results, and their earlier versions.
+
+A part is the piece of a result that becomes one FHIR resource, such as one model's RiskAssessment.
+"""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
