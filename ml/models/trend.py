@@ -57,7 +57,7 @@ def _bend(series: Series, md: Tensor, line: Line) -> Tensor:
     """Least squares for a change of rate RECENT_YEARS ago, or earlier if two tests do not follow that."""
     knee = series.back(series.years, 2).clamp(max=-RECENT_YEARS)
     since = (series.years - knee[series.eye]).clamp(min=0)
-    # The hinge is the regressor for a change of rate: zero before the knee, and the years since it afterwards.
+    # The hinge is the regressor for a change of rate: zero before the knee, then the years since it.
     hinge = series.line(since).column(0)
     # The part of the hinge that a straight line cannot mimic.
     cross = series.total((since - hinge.mean[series.eye, None]) * md)[:, 0] - hinge.slope() * line.moment

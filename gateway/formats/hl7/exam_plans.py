@@ -103,7 +103,7 @@ class Planner:
         emptied = group.all_deleted and status is not Status.CORRECTED
         if status is Status.WITHDRAWN or group.withdrawn or emptied:
             kinds = {str(row.kind) for row in group.rows if row.kind} or {study.kind if study else ""}
-            # One order may hold a field and a scan. The erased main measure, such as MD, says which is withdrawn.
+            # An order may hold a field and a scan. The erased measure, such as MD, says which is withdrawn.
             main = [name for kind, name in MAIN_MEASURES.items() if kind in kinds]
             plan = ExamPlan(group, Status.WITHDRAWN, amends=True, erased=tuple(main[:1]))
             # One order may hold a 24-2 and a 10-2. A pattern that cannot be read must not stop a withdrawal.

@@ -39,7 +39,7 @@ class ObxLayoutCache:
     def read(self, order: Order) -> OrderResults:
         run = "".join([segment.run for segment in order.segments])
         cacheable, lines = len(run) <= _LARGEST_CACHED, run.count("\r")
-        # Only expressions with as many line ends as this run are tried, so a skipped field cannot swallow a segment.
+        # Only expressions with this many line ends are tried, so a skipped field cannot swallow a segment.
         for expression, layout, timed in self._compiled.get(lines, ()) if cacheable else ():
             if match := expression.fullmatch(run):
                 cells = match.groups()

@@ -78,7 +78,7 @@ def group_by_exam(
         exams = {(eye, None): [] for eye in sorted(named, key=str) or [None]}
     unmeasured = [row for row in rows if row.kind is None]
     for (eye, _), own in exams.items():
-        # An eye with only a pressure must not get the order's test pattern, which would make it a visual field.
+        # An eye with only a pressure must not get the order's pattern, which would make it a visual field.
         field = len(exams) == 1 or not own or any(row.kind is Kind.FIELD for row in own)
         own += [
             row
