@@ -4,8 +4,8 @@ Invariants:
 - One field never confirms a change. Each test of confirmation needs the fields before the newest as well.
 - A lower newest MD never undoes a confirmation, and never makes an eye calm. The networks give no such
   promise, since a very low test also reads to them as a noisy eye. So each test here takes its baseline, its
-  noise and its odds from the earlier fields alone, and the newest field only pushes it one way. The one
-  exception can only withhold calm: the network may see loss in the newest field's points.
+  noise and its odds from the earlier fields alone, and the newest field only pushes it one way. The
+  exceptions can only withhold calm: the models may see loss in the newest field's points, or a steeper rate.
 
 The limits were set on the training patients of UWHVF, on the retest series and on simulated eyes.
 """
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ml.clinical.surface import Floats
 from ml.models import focal
 from ml.models.encode import Batch, Tests
-from ml.models.predictor import Earlier
+from ml.models.predictor import Earlier, Predictions
 from ml.models.windows import Windows, median
 
 Mask = NDArray[np.bool_]
@@ -28,6 +28,7 @@ SUDDEN_DB = 3.0
 _BASELINE_DB, _FALL_DB = (-10.0, -3.0), (4.0, 2.5)
 _NEWEST_SAY = 1.8  # the most that the newest field adds to the earlier fields' log odds
 _CONFIRMING_CHANCE, _SUSPECTED_CHANCE, _CALM_CHANCE = 0.75, 0.62, 0.36
+_STEEPENING_CHANCE = 0.35
 _LEAST_SCATTER_DB = 0.35  # a few tests can lie on a line by luck
 
 
@@ -53,6 +54,7 @@ class Confirmation(NamedTuple):
     sudden: Floats  # of the newest field against those before it, or 0. Negative for a rise
     trend: Mask  # the earlier fields suggested loss, and the newest bears it out
     suspect: Mask  # MD has fallen far, but too unevenly to confirm
+    steepened: Mask  # the rate has lately grown worse, whether or not a change is confirmed
     cluster: focal.Focal
     calm: Mask  # nothing in the fields says worse
 
@@ -95,8 +97,8 @@ def _clusters(batch: Batch, eyes: int) -> focal.Focal:
     return wide
 
 
-def confirm(batch: Batch, earlier: Earlier, progression: Floats) -> Confirmation:
-    """`progression` is the network's chance with the newest field, whose points it can read."""
+def confirm(batch: Batch, earlier: Earlier, found: Predictions) -> Confirmation:
+    """`found` is what the models say with the newest field, and `earlier` without it."""
     tests, eyes = batch.tests, len(batch.eyes.age)
     windows = Windows(tests.eye, eyes)
     count, newest, previous = windows.tests, windows.one(tests.md, 0), windows.one(tests.md, 1)
@@ -128,6 +130,8 @@ def confirm(batch: Batch, earlier: Earlier, progression: Floats) -> Confirmation
     lost = line.slope * windows.first(tests.years)[:, 0]
     suspect = (line.slope <= -1) & (lost >= 0.8 * limit) & (count > 4)
     suspect |= (baseline - newest >= 1.2 * limit) & (baseline - previous >= 0.4 * limit)
+    overall, recent = found.rate[:, 0], found.recent_rate[:, 0]
+    steepened = (found.acceleration >= _STEEPENING_CHANCE) & (recent <= np.minimum(-0.5, overall - 0.3))
     return Confirmation(
         tests=count,
         newest=newest,
@@ -138,6 +142,7 @@ def confirm(batch: Batch, earlier: Earlier, progression: Floats) -> Confirmation
         sudden=np.where(np.abs(drop) >= allowed, drop, 0),
         trend=trend,
         suspect=suspect,
+        steepened=steepened,
         cluster=cluster,
-        calm=quiet & level & (chance < _CALM_CHANCE) & (progression < 0.55),
+        calm=quiet & level & ~steepened & (chance < _CALM_CHANCE) & (found.progression < 0.55),
     )

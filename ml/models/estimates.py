@@ -54,6 +54,7 @@ class Estimates(NamedTuple):
     plain_slope: Interval | None
     confirmed: bool
     suspect: bool
+    steepened: bool
     fall: float
     step: float
     sudden: float
@@ -92,7 +93,7 @@ def estimate(
         bundle.predictor.predict(batch, [*horizons, *OWN_HORIZONS]),
         bundle.predictor.earlier(batch),
     )
-    seen, fields = confirm(batch, earlier, found.progression), Windows(batch.fields.eye, len(selections))
+    seen, fields = confirm(batch, earlier, found), Windows(batch.fields.eye, len(selections))
     story = reconcile(found, earlier, seen, fields.back(batch.fields.td, 0, 1), horizons)
     arrays = found._asdict() | seen._asdict() | story._asdict()
     arrays |= {

@@ -27,7 +27,6 @@ MILESTONES_DB, MILESTONE_YEARS = (-12.0, -20.0), 5.0
 # The networks must forecast these horizons too, after those that were asked for.
 OWN_HORIZONS = (1.0, MILESTONE_YEARS)
 LEAST_CHANCE, LIKELY = 0.001, 0.7
-_ACCELERATING = 0.35
 _SHORT_SERIES = 3
 _LOGISTIC_90 = 2.944  # a logistic curve leaves 5% beyond this
 _RECOVERY_DB = 3.0  # the most that a fall seen once is expected to win back, beyond the modelled MD
@@ -183,8 +182,7 @@ def reconcile(
 ) -> Story:
     """`found` forecasts `horizons` and then OWN_HORIZONS. `lately` is (eyes, 2, 52) the newest deviations."""
     overall, recent = found.rate[:, 0], found.recent_rate[:, 0]
-    accelerating = seen.confirmed & (found.acceleration >= _ACCELERATING) & (recent <= -0.5)
-    accelerating &= recent <= overall - 0.3
+    accelerating = seen.confirmed & seen.steepened
     progression, rapid = _chances(found, earlier, seen, accelerating)
     below = np.where(
         accelerating[:, None], _chance_below(found.rate_edges, found.recent_rate), found.rate_below

@@ -60,13 +60,21 @@ def _rapid_worsening(eye: Evidence) -> Raised | None:
 
 @rule(FlagCode.ACCELERATION)
 def _acceleration(eye: Evidence) -> Raised | None:
-    if not eye.found.accelerating:
+    found = eye.found
+    if found.accelerating:
+        return Raised(
+            f"Loss has sped up: lately {rate_text(found.rate)}, against "
+            f"{found.overall_rate.estimate:+.2f} over all the fields. Review the treatment.",
+            Priority.REVIEW,
+            "Worsening faster than before",
+        )
+    # A fall in the newest field alone has flags of its own, and may be an artefact.
+    if not found.steepened or found.sudden > 0 or found.cluster:
         return None
     return Raised(
-        f"Loss has sped up: lately {rate_text(eye.found.rate)}, against "
-        f"{eye.found.overall_rate.estimate:+.2f} over all the fields. Review the treatment.",
-        Priority.REVIEW,
-        "Worsening faster than before",
+        "The latest fields fall faster than the ones before, but do not confirm it. Repeat the field.",
+        Priority.REPEAT,
+        "Possibly worsening faster than before",
     )
 
 

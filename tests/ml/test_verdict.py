@@ -58,6 +58,13 @@ def test_an_artefact_is_named_and_asks_for_a_repeat(judge, loss, values, name):
     assert not codes(found) & {FlagCode.PROGRESSION, FlagCode.ACCELERATION, FlagCode.RAPID_WORSENING}
 
 
+def test_a_late_steepening_asks_for_a_repeat_before_it_is_confirmed(judge):
+    found = judge(series(*[-1.0] * 16, -1.2, -1.6, -2.1, -2.6, -3.1, apart=0.5))
+    assert found.priority is Priority.REPEAT
+    assert FlagCode.ACCELERATION in codes(found)
+    assert found.overall_md_rate is None
+
+
 def test_a_scotoma_by_fixation_is_a_repeat_until_it_is_confirmed(judge):
     once = [*stable(), field(4, SCOTOMA)]
     assert judge(once).priority is Priority.REPEAT
