@@ -5,6 +5,7 @@ Every reader fills a Findings, so every format meets the same rules about eyes, 
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import date, datetime, timedelta
 from enum import StrEnum
 from functools import lru_cache
@@ -196,7 +197,11 @@ class Findings(Struct, omit_defaults=True):
             deviation = self._grid(Layer.TOTAL_DEVIATION, pattern, self.eye)
             if self.listed or self.printouts:
                 self._check_order(pattern, sensitivity, deviation)
-            if self.device and field_scales.has_other_stimulus(self.device):
+            if (
+                self.device
+                and field_scales.has_other_stimulus(self.device)
+                and "SITA" not in (strategy or "")
+            ):
                 strategy = leading_strategy((strategy, Strategy.OTHER_STIMULUS))
             on_scale = strategy not in OFF_SCALE and values.get("stimulus_size", 3) == 3
             values, deviation = self._signed(pattern, sensitivity if on_scale else None, deviation)
@@ -263,8 +268,10 @@ class Findings(Struct, omit_defaults=True):
         slack = 4.0 if octopus and pattern is not Pattern.G1 else 0.0
         if octopus:
             best = 0.0 if self.unsigned else field_scales.BEST_LIKELY_DB
+            # High sensitivities may be a young eye's, or on another scale, so they do not undo a stated loss.
+            telling = rough if self.unsigned or (md or 0.0) > 0 else None
             if md is not None and (
-                shown := field_scales.signed_md(md, rough, exact if sensitivity else None, slack)
+                shown := field_scales.signed_md(md, telling, exact if sensitivity else None, slack)
             ):
                 md, values = shown, values | {"md": shown}
             elif md is not None and md > best and rough is not None:
@@ -282,6 +289,12 @@ class Findings(Struct, omit_defaults=True):
             if cause:
                 raise Inconsistent(cause)
         return values, deviation
+
+    def shown_pattern(self) -> Pattern | None:
+        """The pattern that is stated or that the points have. `exam` says what is wrong with them."""
+        with suppress(Unreadable):
+            return self._pattern(self.eye or Eye.OD) if self.points or self.printouts else self.pattern
+        return None
 
     def _pattern(self, eye: Eye) -> Pattern | None:
         if self.pattern:

@@ -50,7 +50,8 @@ def blind_spot_side(pattern: Pattern, points: Points, sensitivities: bool = True
 def mostly_nasal(sides: Iterable[Side | None]) -> bool:
     """Whether fields that were listed alike are all in the wrong order, though only some can show it."""
     shown = [side for side in sides if side]
-    return Side.NASAL in shown and shown.count(Side.TEMPORAL) * 3 < len(shown)
+    # Nasal steps are common, and now and then one is a lone hole.
+    return shown.count(Side.TEMPORAL) * 3 < len(shown) <= shown.count(Side.NASAL) * 10
 
 
 def cause(pattern: Pattern) -> str:

@@ -3,10 +3,12 @@
 import re
 from functools import lru_cache
 
-from gateway.record.findings import DEFAULT_PATTERN, Findings, NamedTest, Unreadable
-from gateway.terminology import synonyms
+from gateway.record import field_scales
+from gateway.record.findings import DEFAULT_PATTERN, Findings, NamedTest, Unreadable, under_title
+from gateway.terminology import synonyms, units
 from gateway.terminology.synonyms import plain
-from ml.clinical.exams import MEASURES, OFF_SCALE, QUADRANTS, Exam, Kind
+from ml.clinical.exams import MEASURES, OFF_SCALE, QUADRANTS, Exam, Kind, Strategy
+from ml.clinical.grids import Pattern
 
 _RNFL = r"(?=.*\b(?:c?p?rnfl|nerve fib(?:er|re) layer)\b).*"
 _GANGLION = r"(?=.*\b(?:gcipl|gcl|gcc|ganglion cell)\b).*"
@@ -75,27 +77,60 @@ def meaning(code: str, name: str) -> tuple[str | None, bool]:
 
 _REMARK = re.compile(
     r"\b(?:comments?|notes?|remarks?|impression|interpretation|conclusion|plan|next|previous|history|reason"
-    r"|indication|treatment|diagnosis|recommend\w*|follow ?up|file\w*|path|url|id|date|\w+ (?:by|at))\b"
+    r"|indication|treatment|diagnosis|recommend\w*|follow ?up|file\w*|path|url|id|date|\w+ (?:by|at)"
+    r"|prior|prev|last|baseline|other tests?|fellow|referr\w+|findings?|outcome|action"
+    r"|management|instructions?|room|ward|bed|hours|version|serial|iop|tonomet\w+|oct"
+    r"|fixation (?:target|monitor|method))\b"
+)
+_ORDER = re.compile(r"\b(?:order(?:ed)?|request(?:ed)?|booked|scheduled)\b")
+# A title made of these words alone is about the test. With any other, as in "Test site", it may not be.
+_ABOUT_THE_TEST = re.compile(
+    r"visual|fields?|h?vf|hfa|humphrey|zeiss|octopus|perimet\w+|threshold|test(?:ed)?|exam(?:ination)?"
+    r"|protocol|method|mode|stim\w*|target|size|type|colou?r|goldmann|pattern|grid"
+    r"|program(?:me)?|strategy|algorithm|eye|side|laterality|name|description|code|number|used|of|the"
+    r"|[0-9]+"
 )
 _DESCRIBING = re.compile(r"\b(?:test|exam|protocol|method|mode|stim\w*|target|size|^type$|^colou?r$)\b")
+_OF_THE_STIMULUS = re.compile(r"\b(?:stim\w*|target|size|goldmann)\b")
 # As a word of its own: 24.2 is a number, and 2010-2-3 a date.
 _A_PATTERN = re.compile(r"(?<![0-9./:])(?<![0-9]-)(?:10|24|30)-2(?![0-9]|[-./:][0-9])")
 _A_STIMULUS = re.compile(r"\b(?:swap|blue (?:on )?yellow|fdt|frequency doubling|(?:size|goldmann) [iv]+)\b")
-_UNRELIABLE = re.compile(r"\b(?:unreliable|not reliable|low|poor|bad|excessive|no|false)\b")
+_PROSE = re.compile(
+    r"\b(?:if|next|last|book|needs?|needed|try|consider|confirm|worse|stable|months?|[ap]m)\b"
+)
+_SIZE_III = re.compile(r"(?!.*\b(?:red|green|blue)\b)(?:.*\biii\b|(?:3|0 43|white)\b)")
+_UNRELIABLE = re.compile(
+    r"^(?:no|false)$|\b(?:unreliable|not reliable|(?<!no )excessive"
+    r"|(?:low|poor|bad)(?! (?:false|fix\w*|f[pnl])\b))\b"
+)
+_A_WARNING = re.compile(r"\b(?:unreliab\w+|low|poor|issues?|problems?|concerns?|warning|flag)\b")
+_NOT_A_RATE = re.compile(r"\b(?:trials?|limit|cut ?off|flag|excessive|high|code)\b")
 _RELIABILITY = ("false_positive_pct", "false_negative_pct", "fixation_loss_pct")
 _LONGEST_NAME = 80  # a longer text is a remark
+
+
+def _words(title: str) -> str:
+    return plain(re.sub("(?<=[a-z])(?=[A-Z])", " ", title))
 
 
 @lru_cache(maxsize=1024)
 def _role(title: str) -> str | None:
     """What a title may hold. None is a remark, and an empty role is anything else."""
-    said = plain(re.sub("(?<=[a-z])(?=[A-Z])", " ", title))
+    said = _words(title)
     hint = meaning("", said)[0]
     if hint == "ignore" or _REMARK.search(said):
         return None
-    if hint in ("pattern", "strategy", "stimulus_size", "max_luminance", "eye", *_RELIABILITY):
+    if _ORDER.search(said):
+        return "order"
+    if hint in _RELIABILITY:
+        return None if _NOT_A_RATE.search(said) else hint
+    if hint in ("stimulus_size", "max_luminance"):
         return hint
-    return "reliability" if "reliab" in said else "test" if _DESCRIBING.search(said) else ""
+    if "reliab" in said:
+        return "warning" if _A_WARNING.search(said) else "reliability"
+    if not all(map(_ABOUT_THE_TEST.fullmatch, said.split())):
+        return ""
+    return hint if hint in ("pattern", "strategy", "eye") else "test" if _DESCRIBING.search(said) else ""
 
 
 def names_a_defect(title: str) -> bool:
@@ -114,48 +149,88 @@ def may_matter(title: str, text: str) -> bool:
     role = _role(title)
     if role is None or not text:
         return False
-    if role == "test":
-        return any(_named(role, text))
-    return bool(role) or any(_named(role, text))
+    return role not in ("", "test", "order") or any(_named(title, text))
 
 
-def _named(role: str, text: str) -> NamedTest:
-    written = bool(_A_PATTERN.search(text))
-    if len(text) > _LONGEST_NAME or not (role or written or _A_STIMULUS.search(plain(text))):
+def _named(title: str, text: str) -> NamedTest:
+    role, said, written = _role(title), plain(text), bool(_A_PATTERN.search(text))
+    loose = role in ("", "order")
+    if len(text) > _LONGEST_NAME or (loose and not (written or _A_STIMULUS.search(said))):
+        return NamedTest()
+    if role == "" and _PROSE.search(said):
         return NamedTest()
     named = synonyms.named_test(text)
-    if role == "test" and plain(text) in synonyms.SIZES:
-        named = named._replace(size=synonyms.SIZES[plain(text)])
+    if _OF_THE_STIMULUS.search(_words(title)):
+        size = named.size or synonyms.SIZES.get(said.rpartition(" ")[2])
+        named = named._replace(size=None if size == 3 else size)
     return named if written or role == "pattern" else named._replace(pattern=None)
 
 
-def check_unread(field: Exam | Findings, title: str, text: str) -> None:
+def check_unread(field: Exam | Findings, title: str, text: str, pattern_stated: bool) -> None:
     """Hold a field if a column, OBX or component that is not read says what the rest does not."""
     role = _role(title)
     if role is None or field.kind is not Kind.FIELD or not may_matter(title, text):
         return
-    named, size = _named(role, text), field.values.get("stimulus_size", 3)
-    if role == "stimulus_size":
-        named = named._replace(size=named.size or synonyms.SIZES.get(plain(text).rpartition(" ")[2]))
-    left_out = field.strategy in OFF_SCALE or size != 3
+    shown = _shown_pattern(field, pattern_stated)
     if role == "eye":
         what = "eye" if field.eye and synonyms.eyes(text) == (field.eye.fellow,) else ""
-    elif role == "reliability":
-        unread = "false_positive_pct" not in field.values and _UNRELIABLE.search(plain(text))
-        what = role if unread else ""
+    elif role in ("reliability", "warning"):
+        said = plain(text)
+        warned = role == "warning" and said in ("yes", "y", "true", "1", "x", "xx")
+        denied = role == "warning" and said in ("no", "false")
+        unreliable = warned or (not denied and _UNRELIABLE.search(said))
+        what = "reliability" if unreliable and "false_positive_pct" not in field.values else ""
     elif role in (*_RELIABILITY, "max_luminance"):
-        what = MEASURES[role].label.lower() if role not in field.values and re.search("[0-9]", text) else ""
-    elif named.pattern not in (None, field.pattern or DEFAULT_PATTERN):
-        what = "pattern"
-    elif not left_out and (named.strategy in OFF_SCALE or named.size not in (None, 3)):
-        what = "strategy" if named.strategy in OFF_SCALE else "stimulus size"
+        unread = role not in field.values and re.search("[0-9]", text)
+        harmless = role == "max_luminance" and _on_our_scale(shown or DEFAULT_PATTERN, text)
+        what = MEASURES[role].label.lower() if unread and not harmless else ""
     else:
-        # Its title says what it holds, and neither its words nor the rest of the exam say which.
-        known = {"strategy": field.strategy, "stimulus_size": field.values.get("stimulus_size")}
-        usual = any(named) or known.get(role) or plain(text) in ("3", "iii white", "sita", "threshold")
-        what = role.replace("_", " ") if role in ("pattern", *known) and not usual else ""
+        what = _other_test(field, shown, role, _named(title, text), text)
     if what:
         raise Unreadable(f"{title[:40]!r} is not read, but its {text[:40]!r} may be the field's {what}")
+
+
+def _shown_pattern(field: Exam | Findings, stated: bool) -> Pattern | None:
+    """None where it is only taken for a 24-2."""
+    if isinstance(field, Findings):
+        pattern, points = field.shown_pattern(), bool(field.points or field.printouts)
+    else:
+        pattern, points = field.pattern, bool(field.sensitivity or field.total_deviation)
+    return pattern if stated or points or pattern is not DEFAULT_PATTERN else None
+
+
+def _on_our_scale(pattern: Pattern, luminance: str) -> bool:
+    try:
+        stated = units.parse("max_luminance", luminance) or 0
+    except Unreadable:
+        return False
+    return stated > 0 and not field_scales.shift(pattern, stated)
+
+
+def _other_test(field: Exam | Findings, shown: Pattern | None, role: str, named: NamedTest, text: str) -> str:
+    """The part of the test that a value contradicts, or may alone have given."""
+    size = field.values.get("stimulus_size")
+    pattern, strategy = shown or DEFAULT_PATTERN, named.strategy
+    if role == "order":
+        strategy = under_title(field.strategy, strategy)
+    # A test is also done for screening, and a suprathreshold one has no MD.
+    if strategy is Strategy.SCREENING and (field.strategy or "md" in field.values):
+        strategy = None
+    agrees = named.pattern in (None, pattern) or (named.pattern, pattern) == (Pattern.P24_2, Pattern.P24_2C)
+    if not (agrees or (role == "order" and shown)):
+        return "pattern"
+    if field.strategy not in OFF_SCALE and size in (None, 3):
+        if strategy in OFF_SCALE:
+            return "strategy"
+        if named.size:
+            return "stimulus size"
+    # Its title says what it holds, and neither its words nor the rest of the exam say which.
+    known = {
+        "pattern": shown,
+        "strategy": field.strategy or synonyms.is_threshold(text),
+        "stimulus_size": size or _SIZE_III.match(plain(text)),
+    }
+    return role.replace("_", " ") if role in known and not (known[role] or any(named)) else ""
 
 
 def study(name: str) -> Kind | None:

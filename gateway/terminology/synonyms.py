@@ -18,8 +18,9 @@ def _phrases(table: dict[T, str]) -> dict[T, re.Pattern[str]]:
 
 def _coloured(colour: str) -> str:
     """A stimulus of that colour, and not a clinic or a room."""
-    before, after = r"stim\w*|target|2c?|i+|i?v|threshold", r"stim\w*|target|on|size|[123]\d"
-    return f"^{colour}$|(?:{before}) {colour}|{colour} (?:{after})"
+    before, after = r"stim\w*|target|2c?|i+|i?v|threshold|sita", r"stim\w*|target|on|size|[123]\d"
+    place = "clinic|team|room|suite|site|zone|wing|pathway"
+    return f"^{colour}$|(?:{before}) {colour}(?! (?:{place}))|{colour} (?:{after})"
 
 
 _EYES = _phrases({Eye.OD: "od|o d|right|rt|dexter", Eye.OS: "os|o s|left|lt|sinister"})
@@ -43,27 +44,36 @@ _PATTERNS = _phrases(
 )
 _STRATEGIES = _phrases(
     {
-        Strategy.SWAP: "(?:sita)?swap|ssw|blue (?:on )?yellow|short wave(?:length)?|b y|" + _coloured("blue"),
-        Strategy.SCREENING: "screening|supra ?threshold|(?:two|three|[23]) zone|quantify defects|[12] ?lt"
-        "|esterman|class strategy|^class$",
+        Strategy.SWAP: "(?:sita)?swap|ssw|sita (?:sw|by$)|blue (?:on )?yellow|short wave(?:length)?|b y|"
+        + _coloured("blue"),
         Strategy.OTHER_STIMULUS: "other stimulus|fd[tp]|frequency doubl(?:ing|ed)|matrix|pulsar|flicker|fdf"
-        "|cff|kinetic|scotopic|mesopic|microperimetry|low vision (?:test|strategy)|^low vision$|lvs|"
+        r"|^(?!.*\bstatic).*\bkinetic"
+        "|cff|scotopic|mesopic|microperimetry|low vision (?:test|strategy)|^low vision$|lvs|"
         + _coloured("(?:red|green)"),
-        Strategy.SITA_FASTER: "sita ?faster|^faster$|^sfr$|opvts101",
-        Strategy.SITA_FAST: "sita ?fast|^fast$|^sf$",
-        Strategy.SITA_STANDARD: "sita ?(?:standard|std)|^standard$|^ss$",
-        Strategy.FULL_THRESHOLD: "full ?threshold|full from prior|^ft$",
+        Strategy.SCREENING: "supra ?threshold|(?:two|three|[23]) zone|quantify defects|[12] ?lt"
+        # Beside SITA or a drug's name, screening is why the test was done.
+        r"|^(?!.*(?:sita|plaquenil|hcq|chloroquine|toxicity)).*\bscreening(?! clinic)"
+        "|esterman|class strategy|^class$",
+        Strategy.SITA_FASTER: "sita ?(?:faster|fr)|^faster$|^sfr$|opvts101",
+        Strategy.SITA_FAST: "sita ?(?:fast|fst|f)|^fast$|^sf$",
+        Strategy.SITA_STANDARD: "sita ?(?:standard|stand|std|s)|^standard$|^ss$",
+        Strategy.FULL_THRESHOLD: "full ?thr(?:esh(?:old)?)?|full from prior|^ft$",
         Strategy.FASTPAC: "fast ?pac",
-        Strategy.DYNAMIC: "dynamic",
-        Strategy.TOP: "top|tendency oriented",
+        Strategy.DYNAMIC: "dynamic|dynamisch|dynamique|^dyn$",
+        Strategy.TOP: "top(?! (?:lid|eyelid|floor|rows?|half))|tendency oriented",
         Strategy.OTHER_THRESHOLD: "other threshold|^normal$|normal (?:test )?strategy|gate ?i?|optima|zest"
-        "|zippy|zata|clip|fast threshold",
+        "|zippy|zata|clip|fast threshold|spark|aize",
     }
 )
-_SIZE = re.compile(r"\b(?:size|stim|stimulus|goldmann) ?(i{1,3}|iv|vi?|[1-6])\b|\b2c? (v)\b")
+_SIZE = re.compile(r"\b(?:size|stim|stimulus|goldmann) ?(i{1,3}|iv|vi?|[1-6])\b|\b2c? (v)\b(?! [0-9]\b)")
 SIZES = {name: float(size) for size, name in enumerate(("i", "ii", "iii", "iv", "v", "vi"), 1)}
 # These leave the strategy open, but rule out any that is off the scale.
-_ANY_THRESHOLD = re.compile(r"(?:sita|thr|threshold|white|on|test|sap|unknown|none|not stated|n a| )*")
+_ANY_THRESHOLD = re.compile(
+    r"thr|thresh(?:old(?:ing)?)?|white|w|on|test|sap|central|static|hfa|humphrey|size|iii|strategy|algorithm"
+    r"|standard|std|fast(?:er)?|full|normal|sstd|ss|sfr?|f[tp]|staircase|bracketing|swedish|interactive"
+    r"|unk(?:nown)?|none|unspecified|not|stated|recorded|specified|known|available|n|a|na|repeat|retest"
+)
+_GRID_OR_STEPS = re.compile(r"\b(?:c?(?:10|24|30) 2 ?c?|4 2(?: 1)?)\b")
 # Alone, SLT is also speech and language therapy.
 _SIDE = "(?:right|left|both|bilateral|eyes?|o[dsu]|[rl]t|laser)"
 _OPERATIONS = _phrases(
@@ -136,10 +146,16 @@ def one_test(text: str) -> NamedTest:
     return named_test(text)
 
 
+def is_threshold(text: str) -> bool:
+    """Of a strategy that is not off the scale: whether it is white threshold perimetry, or not stated."""
+    words = _GRID_OR_STEPS.sub("", plain(text)).split()
+    return "sita" in words or all(map(_ANY_THRESHOLD.fullmatch, words))
+
+
 def stated_strategy(text: str) -> NamedTest:
     """Of a value that is given as the strategy. One that is not known may not belong in a trend."""
     named = one_test(text)
-    if not (named.strategy or named.size or _ANY_THRESHOLD.fullmatch(plain(text))):
+    if not (named.strategy or named.size or is_threshold(text)):
         raise Unreadable(f"{text[:40]!r} is not a known test strategy; try {', '.join(Strategy)}")
     return named
 

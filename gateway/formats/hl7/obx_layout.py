@@ -78,7 +78,9 @@ class ObxLayout:
             self.titles[index] = title
         family = code.rstrip("0123456789+-_,. ")
         self._families[family] += (family != code and bool(family)) or bool(place(sub_id))
-        if entry.hint or self._families[family] == FEWEST_GRID_POINTS:
+        # A luminance holds the exam only if it is not the usual one, which its value will show.
+        harmful = entry.hint and not (entry.hint == "max_luminance" and index in self.titles)
+        if harmful or self._families[family] == FEWEST_GRID_POINTS:
             guess = entry.hint or "a point"
             cause = f"the code {code[:40]!r} is not mapped, and may be {guess}; map or ignore it"
             raise ObxFault(index, 3, cause, Error.TABLE_VALUE_NOT_FOUND)

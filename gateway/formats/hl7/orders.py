@@ -77,7 +77,7 @@ class OrderReader:
                 for plan in plans
             ]
             for index, title in layout.titles.items():
-                _check_unread(index, title, values[index], versions)
+                _check_unread(index, title, values[index], plans, versions)
             return versions
         except ObxFault as fault:
             occurrence = order.segments[0].first_obx + fault.index
@@ -146,12 +146,14 @@ def _when(group: ObxGroup, observed: dict[int, _Moment], ordered: _Moment) -> _M
     return next((observed[row.index] for row in group.rows if row.index in observed), ordered)
 
 
-def _check_unread(index: int, title: str, raw: str, versions: list[Version]) -> None:
+def _check_unread(
+    index: int, title: str, raw: str, plans: Sequence[ExamPlan], versions: list[Version]
+) -> None:
     text = raw[:100].replace("^", " ").strip()
     try:
-        for _, exam, _ in versions if hints.may_matter(title, text) else ():
+        for plan, (_, exam, _) in zip(plans, versions, strict=True) if hints.may_matter(title, text) else ():
             if exam:
-                hints.check_unread(exam, title, text)
+                hints.check_unread(exam, title, text, bool(plan.pattern))
     except Unreadable as cause:
         raise ObxFault(index, 3, f"{cause}; map or ignore it", Error.TABLE_VALUE_NOT_FOUND) from None
 

@@ -40,6 +40,11 @@ _SYNONYMS = {
 }
 _NAMES = {name.replace("_", ""): name for name in (*DETAILS, *MEASURES)}
 _OTHER_NAMES = {synonym: name for name, synonyms in _SYNONYMS.items() for synonym in synonyms.split()}
+# These give way to any other title of the same column. Beside a rate, "false pos" is a count.
+_RANKS = {
+    **dict.fromkeys(("fieldsize", "meandefect", "falseposrate", "falsenegrate", "fpr", "fnr"), 2),
+    **dict.fromkeys(("falsepos", "falseneg"), 3),
+}
 _POINT = re.compile(r"(s|sens|sensitivity|td)([0-9]{1,3})")
 _UNIT = re.compile(r"(.+?)[(\[](.*)[)\]]\W*", re.DOTALL)
 # The release's own deviations rest on other norms than Isopter's, so only its sensitivities are read.
@@ -72,11 +77,11 @@ def read_header(cells: Sequence[str]) -> Header | None:
     """The header, if this row names at least two of the columns that Isopter reads."""
     titles = [unicodedata.normalize("NFKC", cell).strip() for cell in cells]
     uwhvf = {_UWHVF_MARK, "patid"} <= set(map(_squashed, titles))
-    claims: dict[str, list[tuple[bool, int, str]]] = {}
+    claims: dict[str, list[tuple[int, int, str]]] = {}
     for place, title in enumerate(titles):
         if (meaning := _meaning(title)) and (not uwhvf or _UWHVF_COLUMNS.fullmatch(_squashed(title))):
-            name, unit, synonym = meaning
-            claims.setdefault(name, []).append((synonym, place, unit))
+            name, unit, rank = meaning
+            claims.setdefault(name, []).append((rank, place, unit))
     if len(claims) < 2:
         return None
 
@@ -84,8 +89,8 @@ def read_header(cells: Sequence[str]) -> Header | None:
     header = Header(widths=range(named, len(titles) + 1), uwhvf=uwhvf)
     used = set()
     for name, rivals in claims.items():
-        (synonym, place, unit), *others = sorted(rivals)
-        if others and others[0][0] == synonym:
+        (rank, place, unit), *others = sorted(rivals)
+        if others and others[0][0] == rank:
             raise TableError(
                 f"two columns hold {name}, {titles[place]!r} and {titles[others[0][1]]!r}: rename one"
             )
@@ -108,8 +113,8 @@ def _squashed(title: str) -> str:
     return re.sub(r"[\W_]+", "", title.lower())
 
 
-def _meaning(title: str) -> tuple[str, str, bool] | None:
-    """The column's name, the unit in its title, and whether the title is only a synonym."""
+def _meaning(title: str) -> tuple[str, str, int] | None:
+    """The column's name, the unit in its title, and its rank among titles: 0 for the name itself."""
     readings = [(title, "")]
     if bracketed := _UNIT.fullmatch(title):
         readings.append((bracketed[1], bracketed[2].strip()))
@@ -118,9 +123,9 @@ def _meaning(title: str) -> tuple[str, str, bool] | None:
     for text, unit in readings:
         word = _squashed(text)
         if point := _POINT.fullmatch(word):
-            return f"{'td' if point[1] == 'td' else 's'}{int(point[2])}", unit, False
+            return f"{'td' if point[1] == 'td' else 's'}{int(point[2])}", unit, 0
         if name := _NAMES.get(word) or _OTHER_NAMES.get(word):
-            return name, unit, word not in _NAMES
+            return name, unit, 0 if word in _NAMES else _RANKS.get(word, 1)
     return None
 
 

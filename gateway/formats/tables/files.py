@@ -97,6 +97,7 @@ class _Survey:
         self._disordered: set[tuple[Pattern, tuple[Eye, ...]]] = set()
         self._octopus_mds: list[float] = []
         self._unsigned = False
+        self._turned_mds: list[float] = []
         self._births: dict[tuple[str, str], date] = {}
         self._first_ages: dict[tuple[str, str], float] = {}
         self._repeats: set[int] = set()
@@ -125,7 +126,9 @@ class _Survey:
 
     def _add_field(self, row: Row) -> None:
         pattern, md = row.pattern(), row.cells.get("md")
-        if md and field_scales.is_octopus(pattern, row.cells.get("device")):
+        if md and row.defect:
+            self._turned_mds.append(cells.measure("md", md, "") or 0.0)
+        elif md and field_scales.is_octopus(pattern, row.cells.get("device")):
             self._octopus_mds.append(cells.measure("md", md, "") or 0.0)
         texts = row.points.get(Layer.SENSITIVITY, [])
         if pattern and len(texts) >= len(GRIDS[pattern]) and not row.cells.get("blind_spot_x"):
@@ -136,6 +139,11 @@ class _Survey:
         if not self._visits:
             raise TableError("the table has a header and no rows")
         self._all_over &= len(self._visits) > 1
+        if field_scales.look_like_defects(self._turned_mds):
+            raise TableError(
+                f"a mean defect is positive for loss, and these go down to {-max(self._turned_mds):g} dB."
+                " If they are negative for loss, title the column md"
+            )
         self._settle_dates()
         self._settle_percentages()
         self._settle_visits(notify)
@@ -153,7 +161,8 @@ class _Survey:
                 row.cells["date"] = str(self._day(patient, "", row.cells["age"]))
         if self._disordered and not row.fault and any(row.points.get(Layer.SENSITIVITY, ())):
             pattern = row.pattern()
-            if pattern and (pattern, _eyes(row.cells["eye"])) in self._disordered:
+            vouched = row.cells.get("blind_spot_x")
+            if pattern and not vouched and (pattern, _eyes(row.cells["eye"])) in self._disordered:
                 row.fault = f"in most such fields of this table, {point_order.cause(pattern)}"
                 row.late_id = False
         row.unsigned = self._unsigned

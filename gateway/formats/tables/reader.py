@@ -51,6 +51,7 @@ class Row(Struct, omit_defaults=True, forbid_unknown_fields=True):
     late_id: bool = False  # its patient number comes after its eye or date, so it may have shifted unseen
     unread: dict[str, str] = {}  # by title, the cells of other columns that may change what a field is
     unsigned: bool = False  # the table's Octopus MDs look like mean defects
+    defect: bool = False  # its MD was sent as a mean defect, and has had its sign changed
 
     def kind(self) -> Kind | None:
         if any(map(any, self.points.values())):
@@ -183,7 +184,7 @@ class _RowReader:
             return None
         for title, text in self.row.unread.items():
             try:
-                hints.check_unread(exam, title, text)
+                hints.check_unread(findings, title, text, bool(self.row.cells.get("pattern")))
             except Unreadable as error:
                 self.refuse(title, f"{error}; give the column a title that Isopter reads, or remove it")
         return None if self.problems else exam

@@ -131,7 +131,7 @@ def _row(header: Header, texts: list[str]) -> Row:
         for layer, places in header.points.items()
     }
     if header.defects:
-        row.cells["md"] = _negated(row.cells["md"])
+        row.cells["md"], row.defect = _negated(row.cells["md"]), True
     row.unread = {t: texts[place] for t, place in header.unread.items() if hints.may_matter(t, texts[place])}
     if fault:
         row.late_id = header.places["patient_id"] > min(header.places["eye"], header.places.get("date", 99))

@@ -113,8 +113,9 @@ def check_unread(field: Exam | Findings, named: Concept, fields: Fields) -> None
         words += filter(None, named_test(value.named, in_words=False)[:2])
         words = words if any(words) else [str(value.named)]
     words += [f"{number:g}" for number in (value.number, *(value.ratio or ())) if number is not None]
+    stated = isinstance(field, Findings) and bool(field.pattern)
     try:
-        hints.check_unread(field, title, " ".join(dict.fromkeys(filter(None, words))))
+        hints.check_unread(field, title, " ".join(dict.fromkeys(filter(None, words))), stated)
     except Unreadable as cause:
         raise Fault("code-invalid", f"{cause}; send it under a code that Isopter knows", "code") from None
 
