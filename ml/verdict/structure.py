@@ -25,7 +25,7 @@ from ml.verdict.rules import Evidence, Raised, rule
 # Older scans would keep a loss that has stopped alive, and dilute one that has begun.
 MEMORY_DAYS, FEWEST_REMEMBERED = 8 * DAYS_PER_YEAR, 5
 TAKES_OVER_DAYS = 2 * DAYS_PER_YEAR  # of scans on a newer device
-SLOW_LOSS_SHARE = 0.15  # a loss this large since the first scan is suspect, however slowly it came
+SLOW_LOSS_SHARE = 0.15  # a loss this large since the first scan is suspect while it goes on, however slowly
 SWELLING_UM = 30  # in the mean RNFL: many times its retest range
 STALE_DAYS = 3 * DAYS_PER_YEAR  # before the eye's newest exam
 FIELD_WITHIN_DAYS = 2 * DAYS_PER_YEAR  # of the scan that it is compared with
@@ -126,7 +126,8 @@ def _regions(eye: Evidence, exams: Iterable[Exam]) -> list[Region]:
         for measure, (verdict, rate) in changes(kept).items():
             day, um = max(series[measure]), kept[measure][1]
             first = fmean(next(iter(series[measure].values())))
-            if verdict is Thinning.NONE and first - max(um[-2:]) >= SLOW_LOSS_SHARE * max(first, 100):
+            lost = first - max(um[-2:]) >= SLOW_LOSS_SHARE * max(first, 100)
+            if verdict is Thinning.NONE and lost and rate and rate[0] < PLACES[measure].course.ageing:
                 verdict = Thinning.SUSPECT
             normal = _normal_range(measure, device, eye.chosen.history.age(day))
             within = um[-1] >= normal.low if normal else None

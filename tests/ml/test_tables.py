@@ -15,6 +15,11 @@ MODEL = (
 )
 FIELD = "    central_field: CentralField | None = None\n"
 WITH_MODEL = ("results/model_table.py", END, MODEL)
+WITH_RESULT = ("results/__init__.py", FIELD, "    driving: Risk | None = None\n")
+WITH_PROBABILITY = [
+    ("models/predictor.py", "    central_field: Floats", "    driving: Floats\n"),
+    ("models/estimates.py", "    central_field: float\n", "    driving: float\n"),
+]
 
 
 @pytest.mark.parametrize(
@@ -26,10 +31,8 @@ WITH_MODEL = ("results/model_table.py", END, MODEL)
             "no rule in ml/verdict: new",
         ),
         ([WITH_MODEL], "lacks {'driving'}"),
-        (
-            [WITH_MODEL, ("results/__init__.py", FIELD, "    driving: Risk | None = None\n")],
-            "No module named 'ml.models.driving'",
-        ),
+        ([WITH_MODEL, WITH_RESULT], "Predictions and Estimates need a field"),
+        ([WITH_MODEL, WITH_RESULT, *WITH_PROBABILITY], "No module named 'ml.models.driving'"),
     ],
 )
 def test_a_missing_part_fails_at_import(tmp_path, edits, complaint):

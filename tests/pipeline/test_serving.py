@@ -22,7 +22,7 @@ def test_the_demo_ranks_a_simulated_clinic_and_touches_no_real_database(tmp_path
     env = environment(database_url=f"sqlite:///{tmp_path}/real.db", mllp_port=0, http_port=0)
     command = [ISOPTER, "demo", "--exit", "--patients", "12"]
     shown = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
-    assert "rapid-worsening" in shown
+    assert shown.index("urgent") < shown.index("Likely worsening") < shown.index("repeat")
     assert "/sign-in?code=" in shown
     assert not list(tmp_path.iterdir())
 
