@@ -14,7 +14,7 @@ from tests.support.programs import eventually, free_port, listening
 from tests.support.servers import Postgres
 
 PEERS = Path(__file__).with_name("peers")
-ROUNDS = 3
+ROUNDS = 5
 
 
 def _medplum() -> list[str]:
@@ -50,7 +50,10 @@ def _isopter(postgresql: bool) -> Iterator[int]:
 
 
 def measure() -> dict[str, dict[str, float]]:
-    """The median of three rounds after one to warm up. Slow peers get fewer of the same messages."""
+    """The median of the rounds after one to warm up. Slow peers get fewer of the same messages.
+
+    The servers take turns in each round, since a virtual machine's speed drifts by more than they differ.
+    """
     python = [sys.executable, str(PEERS / "python_peers.py")]
     servers = {
         "Isopter, SQLite": (_isopter(False), 8000),
@@ -60,20 +63,18 @@ def measure() -> dict[str, dict[str, float]]:
         "python-hl7": (_peer([*python, "python-hl7"]), 160),
         "hl7apy": (_peer([*python, "hl7apy"]), 16),
     }
-    table = {}
-    for name, (server, count) in servers.items():
-        with server as port:
-            row = table[name] = {}
-            for connections, share in (16, count), (1, max(count // 4, 8)):
-                rounds = [
-                    load.send(
-                        port,
-                        list(load.messages(share, f"C{connections}R{n}N")),
-                        connections,
-                        name == "hl7apy",
-                    )
-                    for n in range(ROUNDS + 1)
-                ][1:]
-                row[f"ACKs/s, {connections} at once"] = statistics.median(sent.per_second for sent in rounds)
-                row[f"p99 ms, {connections} at once"] = statistics.median(sent.p99_ms for sent in rounds)
+    table = {name: {} for name in servers}
+    with contextlib.ExitStack() as stack:
+        ports = {name: stack.enter_context(server) for name, (server, _) in servers.items()}
+        for connections in 16, 1:
+            rounds = {name: [] for name in servers}
+            for number in range(ROUNDS + 1):
+                for name, (_, count) in servers.items():
+                    share = count if connections > 1 else max(count // 4, 8)
+                    bodies = list(load.messages(share, f"C{connections}R{number}N"))
+                    rounds[name].append(load.send(ports[name], bodies, connections, name == "hl7apy"))
+            for name, (_, *timed) in rounds.items():
+                row = table[name]
+                row[f"ACKs/s, {connections} at once"] = statistics.median(sent.per_second for sent in timed)
+                row[f"p99 ms, {connections} at once"] = statistics.median(sent.p99_ms for sent in timed)
     return table
